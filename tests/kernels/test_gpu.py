@@ -13,7 +13,7 @@ SPARSE = (
     SparseCase(1, 5, "bf16", 300, 140, tokens=12),
     SparseCase(1, 17, "fp8_e4m3", 12, 5, tokens=12),
     SparseCase(4, 9, "fp8_e4m3", 700, 130, tokens=16, window=6),
-    SparseCase(1, 2, "bf16", 300, 11, tokens=12),  # so many keys that their peaks are picked first
+    SparseCase(1, 2, "bf16", 300, 11, tokens=12),
     SparseCase(1, 9, "fp8_e4m3", 300, 40, tokens=13, pool=4),
     SparseCase(128, 2, "bf16", 130, 0, tokens=130, window=3),
 )

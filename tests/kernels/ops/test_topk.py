@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from redline.kernels.ops.indexer.gpu import launch_topk
+from redline.kernels.ops.indexer.gpu import Scores, launch_topk
 from tests.kernels.gpu_kernels import open_kernels
 
 KINDS = {
@@ -13,6 +13,8 @@ KINDS = {
     "equal": lambda noise, at: 2**30 + 0 * noise,
     "least": lambda noise, at: 1 + noise % 2,
     "rising": lambda noise, at: 2**20 + at * 4096,
+    "samples best": lambda noise, at: noise // 2 + 1 + 2**30 * (at % 16 == 0),
+    "samples worst": lambda noise, at: noise // 2 + 1 + 2**30 * (at % 16 != 0),
     "bunched": lambda noise, at: noise[at // 8] // 2 + noise % 50 + 1,
 }
 
@@ -28,7 +30,10 @@ KINDS = {
         pytest.param("cuda", 5000, (8000, 9000, 60_000), marks=pytest.mark.gpu),
     ],
 )
-def test_the_best_are_picked_and_a_tie_goes_to_the_earlier(card, most, lengths, pytestconfig):
+@pytest.mark.parametrize("at_once", [1, 100])
+def test_the_best_are_picked_and_a_tie_goes_to_the_earlier(
+    card, most, lengths, at_once, pytestconfig
+):
     kernels, pitch = open_kernels(card, pytestconfig), max(lengths) + -max(lengths) % 32
     at, generator = torch.arange(pitch), torch.Generator().manual_seed(most)
     cases = [(kind, length) for kind in KINDS for length in lengths]
@@ -39,10 +44,16 @@ def test_the_best_are_picked_and_a_tie_goes_to_the_earlier(card, most, lengths, 
             for row, (kind, length) in zip(noise, cases, strict=True)
         ]
     )
-    peaks, positions = scores.unflatten(1, (-1, 8)).amax(2), torch.tensor([n - 1 for _, n in cases])
-    given = scores, peaks, torch.tensor([len(cases)]), positions, torch.zeros(len(cases), most)
-    *inputs, picks = (each.int().to(kernels.device) for each in given)
-    launch_topk(kernels.runtime, *inputs, picks, 0, 1)
+    given = torch.tensor([len(cases)]), torch.tensor([n - 1 for _, n in cases])
+    count, positions = (each.int().to(kernels.device) for each in given)
+    picks = count.new_zeros(len(cases), most)
+    for first in range(0, len(cases), at_once):
+        own = scores[first : first + at_once]
+        buffers = Scores.empty(count, len(own), pitch)
+        samples = own[:, :: 2**buffers.shift]
+        buffers.samples[:, : samples.shape[1]] = samples
+        buffers.all.copy_(own), buffers.arrivals.zero_()
+        launch_topk(kernels.runtime, buffers, count, positions, picks, first, 1)
     expected = scores.sort(descending=True, stable=True).indices[:, :most].sort().values
     wrong = (picks.cpu() != expected).any(1).tolist()
     assert [case for case, bad in zip(cases, wrong, strict=True) if bad] == []

@@ -1,198 +1,312 @@
 // The indexer's scores for a round of tokens: Σ weight * relu(query · key) over the heads.
 //
-// A work item is a few stages of one request's keys, for up to GROUP of its tokens. One warp
-// streams the keys, which are settled. Each other warp takes 32 keys of a stage into registers, as
-// the tensor cores' wide (A) operand, and loops over the queries in shared memory.
+// A *run* is up to GROUP consecutive tokens of one request, and an item is 64 keys for a run. Each
+// block takes an equal range of the items, and holds one run's queries in shared memory. Four warps
+// share an item. Each copies its 16 keys to a stage of its own, and moves them to registers as the
+// tensor cores' A operand. The next copy then runs while it multiplies.
 //
-// Scores are stored as sort keys, padded with zeros to a multiple of 32. The kernel also stores
-// *peaks* for topk.cu: the largest of every eight adjacent scores.
+// Scores are stored as sort keys, padded with zeros to a multiple of 64.
 //
-//   KEY_*  the keys' format; see cache_rows.cuh
-//   HEADS  the indexer's heads
-//   FRESH  whether the keys that this step made are not settled
-//   GROUP  tokens that share the loaded keys; 1 if no two tokens belong to one request
-#include "ring.cuh"
+//   KEY_*    the keys' format; see cache_rows.cuh
+//   RATIO    tokens for each key
+//   HEADS    the indexer's heads
+//   FRESH    whether the keys that this step made are not settled
+//   WARPS    a multiple of four
+//   GROUP    1 if no two tokens belong to one request
+//   AT_ONCE  the tokens in one wgmma, an even number; or 0 to use mma, which gives the same bits
 #include "cache_rows.cuh"
+#include "ring.cuh"
+#include "scores.cuh"
+#include "wgmma.cuh"
 
 typedef RowFormat<KEY_WIDTH, KEY_CODED, KEY_BLOCK, KEY_SCALE_BYTES> Key;
-constexpr int WARP_GROUPS = GROUP > 1 ? 2 : 1;  // groups of four warps, which alternate tokens
-constexpr int WARPS = 4 * WARP_GROUPS, THREADS = WARPS * 32, TILES = (HEADS + 7) / 8;
-constexpr int STAGE_KEYS = 128, STAGE_BYTES = STAGE_KEYS * Key::BYTES;
-constexpr int MAX_TOKENS = 1024, MAX_ITEM_STAGES = 8;  // MAX_TOKENS is also in gpu.py
-constexpr int COPY_KEYS = 16;  // this many keys are contiguous, at any ratio up to 4
+constexpr int THREADS = WARPS * 32, TILES = (HEADS + 7) / 8, ROWS = GROUP * 8 * TILES;
+constexpr int WARP_KEYS = 16;  // this many keys are contiguous, at any ratio up to 4
+constexpr int ITEM_KEYS = 4 * WARP_KEYS, STAGE_BYTES = WARP_KEYS * Key::BYTES;
 
-// One token's queries and head weights, in shared memory.
+template <typename T>
+DEVICE T uniform(T value) {
+  return __shfl_sync(ALL_LANES, value, 0);
+}
+
+// A run's queries and head weights, in shared memory.
 struct Queries {
-  uint4 chunks[8 * TILES][Key::CHUNKS];
-  float weights[8 * TILES];
+  u8 rows[ROWS * 2 * KEY_WIDTH];       // swizzled, with a row for each token and head
+  float weights[GROUP][4][2 * TILES];  // [t] has the heads whose products lane 4 g + t gets
 
-  // Odd heads swap their chunks in groups of four, so that two heads cover all memory banks.
-  DEVICE uint4& chunk(int head, int index) { return chunks[head][index ^ head % 2 * 4]; }
+  // A thread loads the same chunk of several heads of one token. `load` follows `rotation`.
+  static constexpr int SHARERS = THREADS / Key::CHUNKS / GROUP;
+  static DEVICE int own_token() { return threadIdx.x / Key::CHUNKS / SHARERS; }
 
   DEVICE void load(const uint4* queries, const float* head_weights, const Rotation& rotation) {
-    constexpr int AT_ONCE = THREADS / Key::CHUNKS, PASSES = (8 * TILES + AT_ONCE - 1) / AT_ONCE;
-    const int index = threadIdx.x % Key::CHUNKS, first = threadIdx.x / Key::CHUNKS;
-    uint4 given[PASSES];
+    constexpr int PASSES = (8 * TILES + SHARERS - 1) / SHARERS, BATCH = PASSES < 8 ? PASSES : 8;
+    constexpr int WEIGHTS = (PASSES + Key::CHUNKS - 1) / Key::CHUNKS;
+    const int chunk = threadIdx.x % Key::CHUNKS, own = threadIdx.x % (SHARERS * Key::CHUNKS);
+    float given_weights[WEIGHTS];
 #pragma unroll
-    for (int i = 0; i < PASSES; i++)
-      given[i] = load_fresh(queries + min(first + i * AT_ONCE, HEADS - 1) * Key::CHUNKS + index);
-    for (int head = threadIdx.x; head < 8 * TILES; head += THREADS)
-      weights[head] = head < HEADS ? load_fresh(head_weights + head) : 0.f;
-#pragma unroll
-    for (int i = 0; i < PASSES; i++) {
-      float v[8];
-      unpack_bf16x8(v, given[i]);
-      rotation.apply(v);
-      if (first + i * AT_ONCE < 8 * TILES) chunk(first + i * AT_ONCE, index) = pack_bf16x8(v);
+    for (int i = 0; i < WEIGHTS; i++) {
+      const int head = own + i * SHARERS * Key::CHUNKS;
+      given_weights[i] = head < HEADS ? load_fresh(head_weights + head) : 0.f;
     }
+#pragma unroll 1
+    for (int first = own / Key::CHUNKS; first < 8 * TILES; first += BATCH * SHARERS) {
+      uint4 given[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; i++)
+        given[i] = load_fresh(queries + min(first + i * SHARERS, HEADS - 1) * Key::CHUNKS + chunk);
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        if (first + i * SHARERS >= 8 * TILES) break;
+        const int row = own_token() * 8 * TILES + first + i * SHARERS;
+        float v[8];
+        unpack_bf16x8(v, given[i]);
+        rotation.apply(v);
+        // A lane of `Keys` holds a whole chunk, so the words of every four chunks are transposed.
+#pragma unroll
+        for (int word = 0; word < 4; word++)
+          ((u32*)(rows + swizzled<ROWS>(row, chunk / 4 * 4 + word)))[chunk % 4] =
+              to_bf16x2(v[2 * word], v[2 * word + 1]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < WEIGHTS; i++) {
+      const int head = own + i * SHARERS * Key::CHUNKS;
+      if (head < 8 * TILES)
+        weights[own_token()][head % 8 / 2][head / 8 * 2 + head % 2] = given_weights[i];
+    }
+  }
+
+  // Weights one token's products, and adds half of the heads. Lane 4 g + t gets key g + 8 (t % 2).
+  DEVICE float half_score(int token, const float* dots) const {
+    const int t = threadIdx.x % 4;
+    float sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * TILES; i++)
+      sums[i % 4 / 2] =
+          fmaf(fmaxf(dots[i], 0.f), weights[token][t][i / 4 * 2 + i % 2], sums[i % 4 / 2]);
+    return (t % 2 ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, t % 2 ? sums[0] : sums[1], 1);
   }
 };
 
-// One warp's 32 keys, in registers. `score` gives lane 4 g + t the score of key 8 t + g.
+// One warp's keys, in registers.
 struct Keys {
-  u32 operands[KEY_WIDTH / 16][2][4];
+  u32 operands[KEY_WIDTH / 16][4];
   float scale;
+
+  static DEVICE int own() { return threadIdx.x % 32 / 4 + threadIdx.x % 2 * 8; }
 
   DEVICE void load(const u8* keys) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
-    for (int i = 0; i < KEY_WIDTH / 8; i++) {
-      const int c = i / 4, r = i % 4;
+    for (int i = 0; i < KEY_WIDTH / 16; i++) {
+      const int c = i / 2, r = i % 2;
       const uint4 v = Key::unscaled(keys + (8 * r + g) * Key::BYTES, 4 * c + t);
-      u32 *first = operands[2 * c][r / 2] + r % 2, *second = operands[2 * c + 1][r / 2] + r % 2;
+      u32 *first = operands[2 * c] + r, *second = operands[2 * c + 1] + r;
       first[0] = v.x, first[2] = v.y, second[0] = v.z, second[2] = v.w;
     }
-    scale = Key::NARROW ? Key::scale_of(keys + (8 * t + g) * Key::BYTES, 0) : 1.f;
+    scale = Key::NARROW ? Key::scale_of(keys + own() * Key::BYTES, 0) : 1.f;
   }
 
-  DEVICE float score(Queries& queries) const {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    float sums[4] = {}, mine;
-#pragma unroll 4
-    for (int n = 0; n < TILES; n++) {
-      float dots[2][4] = {};
+  // A word that depends on everything that `load` read.
+  DEVICE u32 any_bits() const {
+    u32 any = __float_as_uint(scale);
 #pragma unroll
-      for (int c = 0; c < KEY_WIDTH / 32; c++) {
-        const uint4 b = queries.chunk(8 * n + g, 4 * c + t);
+    for (int i = 0; i < KEY_WIDTH / 8; i++)
+      if (Key::NARROW || i / 2 % 2 == 0)
+        any |= operands[i / 2][i % 2] | (Key::NARROW ? operands[i / 2][2 + i % 2] : 0);
+    return any;
+  }
+
+  DEVICE float half_score(const Queries& queries, int token) const {
+    const int lane = threadIdx.x % 32;
+    float dots[4 * TILES] = {};
 #pragma unroll
-        for (int m = 0; m < 2; m++) mma(dots[m], operands[2 * c][m], b.x, b.y);
-#pragma unroll
-        for (int m = 0; m < 2; m++) mma(dots[m], operands[2 * c + 1][m], b.z, b.w);
-      }
-#pragma unroll
-      for (int i = 0; i < 8; i++)
-        sums[i / 2] = fmaf(fmaxf(dots[i / 4][i % 4], 0.f), queries.weights[8 * n + 2 * t + i % 2],
-                           sums[i / 2]);
+    for (int i = 0; i < KEY_WIDTH / 32 * TILES; i++) {
+      const int c = i / TILES, n = i % TILES;
+      u32 b[4];
+      load_matrices(b, queries.rows + (token * TILES + n) * 1024 +
+                           swizzled<ROWS>(lane % 8, 4 * c + lane / 8));
+      mma(dots + 4 * n, operands[2 * c], b[0], b[1]);
+      mma(dots + 4 * n, operands[2 * c + 1], b[2], b[3]);
     }
+    return queries.half_score(token, dots);
+  }
+
+  // Calls `report(token, score)` for pairs of tokens. Lane 4 g + t gets the pair's token t / 2.
+  template <typename Report>
+  DEVICE void score(const Queries& queries, int tokens, Report report) {
+    auto finish = [&](int token, float first, float second) {
+      const bool upper = threadIdx.x & 2;
+      const float other = __shfl_xor_sync(ALL_LANES, upper ? first : second, 2);
+      report(token + upper, ((upper ? second : first) + other) * scale);
+    };
+#if AT_ONCE
 #pragma unroll
-    for (int r = 0; r < 4; r++) {
-      const float sum = lanes_sum<1, 4>(sums[r]);
-      if (r == 0 || r == t) mine = sum;
+    for (int first = 0; first < GROUP; first += AT_ONCE) {
+      if (first >= tokens) break;
+      const u64 b = wgmma_descriptor<ROWS>(queries.rows + first * TILES * 1024);
+      float dots[AT_ONCE * TILES * 4];
+      pin_all<KEY_WIDTH / 4>(operands[0]);
+      wgmma_begin();
+#pragma unroll
+      for (int k = 0; k < KEY_WIDTH / 16; k++)
+        wgmma<AT_ONCE * TILES * 8, 0>(dots, operands[k], b + k / 4 * ROWS * 8 + k % 4 * 2, k > 0);
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin_all<AT_ONCE * TILES * 4>(dots);
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i += 2)
+        finish(first + i, queries.half_score(first + i, dots + i * TILES * 4),
+               queries.half_score(first + i + 1, dots + (i + 1) * TILES * 4));
     }
-    return mine * scale;
+#else
+#pragma unroll 1
+    for (int i = 0; i < (GROUP > 1 ? tokens : 1); i += 2)
+      finish(i, half_score(queries, i),
+             GROUP > 1 && i + 1 < tokens ? half_score(queries, i + 1) : 0.f);
+#endif
   }
 };
 
-// Consecutive tokens of one request, and a range of its keys.
 struct Run {
-  int first, end, row, first_key, keys;
+  int first, tokens, visible;
 };
 
-DEVICE void fetch(const Run& run, const Tokens& tokens, const Pool& keys, Ring& ring, u8* stages) {
-  constexpr int COPIES = STAGE_KEYS / COPY_KEYS;
-  const int lane = threadIdx.x % 32, copies = divide_up(run.keys, COPY_KEYS);
-  const u8* sources[2];
-#pragma unroll
-  for (int i = 0; i < 2; i++)
-    sources[i] =
-        keys.entry(tokens, run.row, run.first_key + min(32 * i + lane, copies - 1) * COPY_KEYS);
-  for (int first = 0; first < copies; first += COPIES, ring.advance()) {
-    const int now = min(COPIES, copies - first), own = lane - first % 32;
-    ring.wait_empty();
-    if (lane == 0) barrier_expect(ring.full(), now * COPY_KEYS * Key::BYTES);
-    __syncwarp();
-    if (own >= 0 && own < now)
-      copy_bulk(stages + ring.stage * STAGE_BYTES + own * COPY_KEYS * Key::BYTES,
-                first < 32 ? sources[0] : sources[1], COPY_KEYS * Key::BYTES, ring.full(),
-                GROUP > 1 ? normal_policy() : streaming_policy());
-  }
-}
+// The round's tokens, in shared memory.
+struct Plan {
+  struct Token {
+    int row, position;  // the position is -1 if the token needs no scores
+    int end;            // the items of all runs that start at or before this token
+  }* tokens;
+  int count;
 
-KERNEL(THREADS + 32, 1)
+  DEVICE int visible_to(int token) const { return (u32)(tokens[token].position + 1) / RATIO; }
+
+  DEVICE bool starts_run(int token) const {
+    return token % GROUP == 0 || token == count || tokens[token].row != tokens[token - 1].row;
+  }
+
+  DEVICE Run run_at(int first) const {
+    Run run = {first};
+    do run.visible = max(run.visible, visible_to(first + run.tokens++));
+    while (!starts_run(first + run.tokens));
+    return run;
+  }
+
+  // Returns the number of items. A token that sees at most `top_k` entries needs no scores.
+  DEVICE int make(const Tokens& batch, int first_token, int top_k) {
+    const int real = load_fresh(batch.count) - first_token;
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+      const int position = load_fresh(batch.positions + first_token + i);
+      tokens[i].row = load_fresh(batch.rows + first_token + i);
+      tokens[i].position = i < real && (position + 1) / RATIO > top_k ? position : -1;
+    }
+    __syncthreads();
+    int total = 0;
+    for (int i = threadIdx.x; i - (int)threadIdx.x < count; i += THREADS) {
+      const int items = i < count && starts_run(i) ? divide_up(run_at(i).visible, ITEM_KEYS) : 0;
+      const int before = block_prefix_sum<THREADS>(items, total);
+      if (i < count) tokens[i].end = before + items;
+    }
+    __syncthreads();
+    return uniform(total);
+  }
+
+  DEVICE Run run_of(int item) const {
+    int low = 0;
+    for (int high = count - 1; low < high;) {
+      const int middle = (low + high) / 2;
+      if (tokens[middle].end > item)
+        high = middle;
+      else
+        low = middle + 1;
+    }
+    const Run run = run_at(low);
+    return {uniform(run.first), uniform(run.tokens), uniform(run.visible)};
+  }
+};
+
+KERNEL(THREADS, 1)
 index_scores(const uint4* all_queries, const float* head_weights, Rotations rotations,
-             Tokens tokens, Pool keys, u32* scores, u32* peaks, int first_token, int round_tokens,
-             int weight_pitch, int score_pitch, int top_k, int stage_count) {
-  __shared__ int row_of[MAX_TOKENS], position_of[MAX_TOKENS], all_stages, most_stages;
-  DYNAMIC_SHARED(stages);
-  Queries* queries = (Queries*)(stages + stage_count * STAGE_BYTES);
-  Ring ring(queries + GROUP, stage_count);
+             Tokens tokens, Pool keys, Scores scores, int first_token, int round_tokens,
+             int weight_pitch, int top_k) {
+  __shared__ u64 barriers[WARPS];
+  DYNAMIC_SHARED(shared);
+  Queries& queries = *(Queries*)shared;
   pdl_release();
-  const int warp = warp_index(), count = min(round_tokens, load_fresh(tokens.count) - first_token);
-  if (threadIdx.x == 0) all_stages = most_stages = 0;
-  ring.init(1, WARPS);
-  auto visible_to = [&](int i) {  // a token that sees at most `top_k` entries needs no scores
-    const int visible = (position_of[i] + 1) / keys.ratio;
-    return visible > top_k ? visible : 0;
-  };
-  for (int i = threadIdx.x; i < count; i += THREADS + 32) {
-    const int position = load_fresh(tokens.positions + first_token + i);
-    row_of[i] = load_fresh(tokens.rows + first_token + i), position_of[i] = position;
-    atomicAdd(&all_stages, divide_up(visible_to(i), STAGE_KEYS));
-    atomicMax(&most_stages, divide_up(visible_to(i), STAGE_KEYS));
-  }
-  __syncthreads();
-  const int item_stages = min(MAX_ITEM_STAGES, 1 + all_stages / (GROUP * (int)gridDim.x));
-  const int groups = divide_up(max(count, 0), GROUP),
-            items = groups * divide_up(most_stages, item_stages);
+  const int warp = warp_index();
+  u8* stage = shared + sizeof(Queries) + warp * STAGE_BYTES;
+  if (elect_one()) barrier_init(barriers + warp, 1);
+  fence_async();
+  Plan plan = {(Plan::Token*)(shared + sizeof(Queries) + WARPS * STAGE_BYTES), round_tokens};
+  const int items = plan.make(tokens, first_token, top_k), share = divide_up(items, gridDim.x);
+  const int end = min(items, (int)(blockIdx.x + 1) * share);
 
-  for (int item = blockIdx.x; item < items; item += gridDim.x) {
-    const int group_end = min(count, (item % groups + 1) * GROUP);
-    for (Run run = {item % groups * GROUP}; run.first < group_end; run.first = run.end) {
-      run.row = row_of[run.first], run.first_key = item / groups * item_stages * STAGE_KEYS;
-      int visible = 0;
-      for (run.end = run.first; run.end < group_end && row_of[run.end] == run.row; run.end++)
-        visible = max(visible, visible_to(run.end));
-      run.keys = min(visible - run.first_key, item_stages * STAGE_KEYS);
-      if (run.keys <= 0) continue;
-      if (warp == WARPS) {
-        // A request with one token in the step has made at most its last key.
-        if (FRESH && (GROUP > 1 || run.first_key + run.keys == visible)) pdl_wait();
-        fetch(run, tokens, keys, ring, stages);
-        continue;
-      }
+  for (int item = blockIdx.x * share, phase = 0; item < end;) {
+    const Run run = plan.run_of(item);
+    const int row = uniform(plan.tokens[run.first].row),
+              run_end = uniform(plan.tokens[run.first].end);
+    const int run_start = run_end - divide_up(run.visible, ITEM_KEYS);
+    int first_key = (item - run_start) * ITEM_KEYS + warp * WARP_KEYS;
+    item = min(end, run_end);
+    const int end_key = (item - run_start) * ITEM_KEYS;
 
-      sync_first<THREADS>();
-      for (int i = run.first; i < run.end; i++) {
-        const Rotation rotation =
-            rotations.of(threadIdx.x % Key::CHUNKS,
-                         keys.ratio == 1 ? 0 : KEY_WIDTH - rotations.dims, position_of[i]);
-        const size_t token = first_token + i;
-        pdl_wait();
-        queries[i - run.first].load(all_queries + token * HEADS * Key::CHUNKS,
-                                    head_weights + token * weight_pitch, rotation);
+    // A copy's page is looked up one step before it is needed.
+    constexpr int STRIDE = WARPS * WARP_KEYS;
+    auto position_of = [&](int key) -> u32 {
+      return (min(key, run.visible - 1) & -WARP_KEYS) * RATIO;
+    };
+    auto page_of = [&](int key) {
+      return tokens.page(row, position_of(key) / PAGE_TOKENS + keys.shift);
+    };
+    auto fetch = [&](int key, u32 page, u64* barrier) {
+      if (key >= end_key) return;
+      const u8* source = keys.start + (size_t)page * (u32)keys.page_bytes +
+                         position_of(key) % PAGE_TOKENS / RATIO * Key::BYTES;
+      const u8* next = (const u8*)uniform((u64)source);
+      if (elect_one()) {
+        barrier_expect(barrier, STAGE_BYTES);
+        copy_bulk(stage, next, STAGE_BYTES, barrier,
+                  GROUP > 1 ? normal_policy() : streaming_policy());
       }
-      sync_first<THREADS>();
+    };
+    const int own = min(Queries::own_token(), run.tokens - 1);
+    int first_page = page_of(first_key), page = page_of(first_key + STRIDE);
+    const Rotation rotation =
+        rotations.of(threadIdx.x % Key::CHUNKS, RATIO == 1 ? 0 : KEY_WIDTH - rotations.dims,
+                     max(plan.tokens[run.first + own].position, 0));
+    // A request with one token in the step has made at most its last key.
+    if (FRESH && (GROUP > 1 || item == run_end)) pdl_wait();
+    fetch(first_key, first_page, barriers + warp);
 
-      for (int step = 0; step * STAGE_KEYS < run.keys; step++, ring.advance()) {
-        const int first_key = run.first_key + step * STAGE_KEYS + warp % 4 * 32;
-        const int key = first_key + threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4;
-        Keys own;
-        ring.wait_full();
-        own.load(stages + ring.stage * STAGE_BYTES + warp % 4 * 32 * Key::BYTES);
-        release_stage(ring.empty());
-        for (int i = run.first + warp / 4; i < run.end; i += WARP_GROUPS) {
-          const int seen = visible_to(i);
-          if (first_key >= seen) continue;
-          const float score = own.score(queries[i - run.first]);
-          const size_t score_index = (size_t)i * score_pitch + key;
-          u32 peak = scores[score_index] = key < seen ? sort_key(score) : 0;
-#pragma unroll
-          for (int bit = 4; bit < 32; bit *= 2)
-            peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, bit));
-          if (threadIdx.x % 32 < 4) peaks[score_index / 8] = peak;
-        }
-      }
+    __syncthreads();
+    pdl_wait();
+    const size_t token = first_token + run.first + own;
+    if (Queries::own_token() < run.tokens)
+      queries.load(all_queries + token * HEADS * Key::CHUNKS, head_weights + token * weight_pitch,
+                   rotation);
+    if (AT_ONCE) fence_async();
+    __syncthreads();
+
+    for (; first_key < end_key; first_key += STRIDE, phase ^= 1) {
+      Keys own;
+      barrier_wait(barriers + warp, phase);
+      own.load(stage);
+      u64* barrier = after_result(barriers + warp, uniform(own.any_bits()), top_k >> 31);
+      fetch(first_key + STRIDE, page, barrier);
+      page = page_of(first_key + 2 * STRIDE);
+      const int key = first_key + Keys::own();
+      const bool sampled = scores.is_sample(key);
+      own.score(queries, run.tokens, [&](int i, float score) {
+        const int token = run.first + min(i, run.tokens - 1);
+        const u32 value = key < plan.visible_to(token) ? sort_key(score) : 0;
+        if (i < run.tokens) scores.all[token * scores.pitch + key] = value;
+        if (i < run.tokens && sampled)
+          scores.samples[token * scores.sample_pitch + (key >> scores.shift)] = value;
+      });
     }
   }
-  if (blockIdx.x == 0) pdl_wait();
+  if (blockIdx.x < gridDim.x - 1) return;
+  pdl_wait();
+  for (int i = threadIdx.x; i < round_tokens; i += THREADS) scores.arrivals[i] = 0;
 }

@@ -1,192 +1,232 @@
-// Radix top-k, with one block per token. It lists the `top_k` best entries in order of position,
-// and a tie goes to the earlier entry. A "key" here is a score's sort key.
+// Radix top-k. It lists a token's `top_k` best entries in order of position, and a tie goes to the
+// earlier entry. A "key" here is a score's sort key. Keys come in chunks of four, where 0 is
+// padding.
 //
-// Among many entries, it first selects the `top_k` best peaks in the same way (a peak is the best
-// of eight entries). The best entries are all under those peaks, since each of those peaks beats
-// every entry under a peak that was left out.
-//
-// Selection costs ten times as much per key as filtering by a threshold. So where a bound is known
-// that at least `top_k` keys reach, the other keys are filtered out first.
-#include "common.cuh"
+// One block selects among up to CAPACITY keys, which it holds in registers. With more keys, several
+// blocks each filter a slice of them, by a bound that somewhat more than `top_k` are likely to
+// reach. The last block to finish selects among those *candidates*. If they turn out too few or too
+// many, it selects among all the keys instead, which is slow.
+#include "scores.cuh"
 
-constexpr int THREADS = 512, BINS = 4 * THREADS;
-constexpr int PEAK = 8;   // entries under one peak, as in gpu.py
-constexpr int MANY = 10;  // peaks are used above MANY * top_k entries
+constexpr int THREADS = 512, HELD = 4,
+              CAPACITY = 4 * HELD * THREADS;  // HELD counts a thread's chunks
+constexpr int BINS = 2048, OWN_BINS = BINS / THREADS;
 
-// Calls `run` for every key. Keys come in chunks of four, where 0 is padding. Each thread takes a
-// range of adjacent chunks.
-template <typename Load, typename Run>
-DEVICE void visit(int chunks, Load load, Run run) {
-  const int stretch = divide_up(chunks, THREADS), first = threadIdx.x * stretch;
-#pragma unroll 1
-  for (int chunk = first; chunk < min(first + stretch, chunks); chunk++) {
-    const uint4 v = load(chunk);
-    run(v.x, 4 * chunk), run(v.y, 4 * chunk + 1), run(v.z, 4 * chunk + 2), run(v.w, 4 * chunk + 3);
-  }
+template <typename Run>
+DEVICE void visit_chunk(uint4 keys, uint4 entries, Run run) {
+  run(keys.x, entries.x), run(keys.y, entries.y), run(keys.z, entries.z), run(keys.w, entries.w);
 }
+
+DEVICE uint4 entries_of(u32 chunk) {
+  return make_uint4(4 * chunk, 4 * chunk + 1, 4 * chunk + 2, 4 * chunk + 3);
+}
+
+// Keys in registers. Each thread has a range of adjacent chunks.
+struct HeldKeys {
+  uint4 keys[HELD], entries[HELD];
+  int stretch;
+
+  // Whole warps call `load(chunk, real, keys, entries)`.
+  template <typename Load>
+  DEVICE void fill(int chunks, Load load) {
+    stretch = divide_up(chunks, THREADS);
+#pragma unroll
+    for (int i = 0; i < HELD; i++) {
+      const int chunk = threadIdx.x * stretch + i;
+      keys[i] = entries[i] = {};
+      if (i < stretch) load(chunk, chunk < chunks, keys[i], entries[i]);
+    }
+  }
+
+  DEVICE void fill_from(const u32* from, int chunks) {
+    fill(chunks, [&](int chunk, bool real, uint4& keys, uint4& entries) {
+      if (real) keys = load_fresh((const uint4*)from + chunk);
+      entries = entries_of(chunk);
+    });
+  }
+
+  template <typename Run>
+  DEVICE void visit(Run run) const {
+#pragma unroll
+    for (int i = 0; i < HELD; i++) {
+      if (i >= stretch) break;
+      visit_chunk(keys[i], entries[i], run);
+    }
+  }
+};
+
+// The same for any number of keys, which stay in memory.
+struct StoredKeys {
+  const u32* keys;
+  int chunks;
+
+  template <typename Run>
+  DEVICE void visit(Run run) const {
+    const int stretch = divide_up(chunks, THREADS), first = threadIdx.x * stretch;
+#pragma unroll 1
+    for (int chunk = first; chunk < min(first + stretch, chunks); chunk++)
+      visit_chunk(load_fresh((const uint4*)keys + chunk), entries_of(chunk), run);
+  }
+};
 
 struct Cut {
   u32 worst, known;  // the leading bits of the worst key that is kept, and their mask
-  int wanted;        // how many of the keys with exactly those bits are kept
+  int wanted, tied;  // how many keys with exactly those bits are kept, and how many there are
 };
 
 // Finds the threshold of the `top_k` best keys by up to three histograms, of 11, 11 and 10 bits.
-template <typename Load>
-DEVICE Cut find_cut(int chunks, int top_k, int rounds, uint4* bins, Load load) {
+// `bins` is zero before and after.
+template <typename Keys>
+DEVICE Cut find_cut(const Keys& keys, int top_k, int rounds, int* bins) {
   __shared__ int found[3];
-  Cut cut = {0, 0, top_k};
+  Cut cut = {0, 0, top_k, 0};
 #pragma unroll 1
-  for (int round = 0; round < rounds; round++) {
-    const int shift = max(21 - 11 * round, 0);
+  for (int round = 0; round < rounds && cut.wanted != cut.tied; round++) {
+    const int shift = max(21 - 11 * round, 0), first = BINS - OWN_BINS * (threadIdx.x + 1);
     const u32 mask = ~cut.known >> shift;
-    visit(chunks, load, [&](u32 key, int) {
-      if ((key & cut.known) == cut.worst) atomicAdd((int*)bins + (key >> shift & mask), 1);
+    keys.visit([&](u32 key, int) {
+      if ((key & cut.known) == cut.worst) atomicAdd(bins + (key >> shift & mask), 1);
     });
     __syncthreads();
-    const uint4 four = bins[THREADS - 1 - threadIdx.x];
-    bins[THREADS - 1 - threadIdx.x] = {};
-    const int sizes[4] = {(int)four.w, (int)four.z, (int)four.y, (int)four.x};
-    int total = 0,
-        left = cut.wanted - block_prefix_sum<THREADS>(four.x + four.y + four.z + four.w, total);
+    int sizes[OWN_BINS], own = 0, total = 0;
 #pragma unroll
-    for (int i = 0; i < 4; left -= sizes[i++])
-      if (left > 0 && left <= sizes[i])
-        found[0] = BINS - 1 - 4 * threadIdx.x - i, found[1] = left, found[2] = sizes[i];
+    for (int i = 0; i < OWN_BINS; i++) own += sizes[i] = bins[first + i];
+#pragma unroll
+    for (int i = 0; i < OWN_BINS; i++) bins[first + i] = 0;
+    int left = cut.wanted - block_prefix_sum<THREADS>(own, total);
+    if (left > 0 && left <= own) {
+#pragma unroll
+      for (int i = OWN_BINS - 1; i >= 0; left -= sizes[i--])
+        if (left > 0 && left <= sizes[i])
+          found[0] = first + i, found[1] = left, found[2] = sizes[i];
+    }
     __syncthreads();
-    cut = {cut.worst | (u32)found[0] << shift, cut.known | mask << shift, found[1]};
-    if (cut.wanted == found[2]) break;
+    cut = {cut.worst | (u32)found[0] << shift, cut.known | mask << shift, found[1], found[2]};
   }
   return cut;
 }
 
-template <typename Load, typename Report>
-DEVICE void report_kept(int chunks, const Cut& cut, Load load, Report report) {
-  int better = 0, tied = 0, total = 0;
-  visit(chunks, load, [&](u32 key, int) {
-    better += (key & cut.known) > cut.worst, tied += (key & cut.known) == cut.worst;
-  });
-  better = block_prefix_sum<THREADS>(better, total), total = 0;
-  tied = block_prefix_sum<THREADS>(tied, total);
-  int slot = better + min(tied, cut.wanted);
-  visit(chunks, load, [&](u32 key, int index) {
-    const bool ties = (key & cut.known) == cut.worst;
-    if (ties ? tied < cut.wanted : key > cut.worst) report(slot++, index);
-    tied += ties;
+template <typename Keys>
+DEVICE void list_best(const Keys& keys, int top_k, int* bins, int* picks) {
+  const Cut cut = find_cut(keys, top_k, 3, bins);
+  int ties = top_k;  // how many more keys that equal the threshold this thread may keep
+  int kept = 0, total = 0;
+  if (cut.wanted != cut.tied) {  // all 32 bits are known
+    int own = 0, all = 0;
+    keys.visit([&](u32 key, int) { own += key == cut.worst; });
+    ties = max(cut.wanted - block_prefix_sum<THREADS>(own, all), 0);
+    kept = min(ties - own, 0);
+  }
+  keys.visit([&](u32 key, int) { kept += key >= cut.worst; });
+  int* pick = picks + block_prefix_sum<THREADS>(kept, total);
+  keys.visit([&](u32 key, int entry) {
+    ties -= key == cut.worst;
+    if (key > cut.worst || (key == cut.worst && ties >= 0)) *pick++ = entry;
   });
 }
 
-// Assigns the chunks to `buckets` in turn, and keeps each bucket's element-wise maximum. The
-// `top_k`-th best of those maxima is a lower bound for the threshold.
-template <typename Load>
-DEVICE void bucket_maxima(uint4* tops, int buckets, int chunks, Load load) {
-  for (int bucket = threadIdx.x; bucket < buckets; bucket += THREADS) {
-    uint4 best = {};
-    for (int first = bucket; first < chunks; first += 4 * buckets) {
-      uint4 v[4];
+// One slice's candidates, in order.
+struct Candidates {
+  u32 keys[CAPACITY], entries[CAPACITY];
+  int count, unused[3];
+};
+
+// Eight adjacent keys for each thread.
+struct Pass {
+  static constexpr int CHUNKS = 2 * THREADS;
+  uint4 keys[2];
+
+  DEVICE void load(const u32* from, int first, int end) {
 #pragma unroll
-      for (int i = 0; i < 4; i++) v[i] = load(first + i * buckets);
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        best = {max(best.x, v[i].x), max(best.y, v[i].y), max(best.z, v[i].z), max(best.w, v[i].w)};
+    for (int i = 0; i < 2; i++) {
+      const int chunk = first + 2 * threadIdx.x + i;
+      keys[i] = chunk < end ? load_fresh((const uint4*)from + chunk) : uint4{};
     }
-    tops[bucket] = best;
   }
-  __syncthreads();
+
+  // Appends the keys that reach `bound`. `count` may outgrow the list.
+  DEVICE void filter(Candidates& list, int& count, int first, u32 bound) const {
+    auto visit = [&](auto run) {
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        visit_chunk(keys[i], entries_of(first + 2 * threadIdx.x + i), run);
+    };
+    int own = 0;
+    visit([&](u32 key, int) { own += key >= bound; });
+    int slot = block_prefix_sum<THREADS>(own, count);
+    if (count > CAPACITY) return;
+    visit([&](u32 key, int entry) {
+      if (key >= bound) list.keys[slot] = key, list.entries[slot++] = entry;
+    });
+  }
+};
+
+// Loads all slices' candidates, unless there are too few or too many. Lane i looks after slice i.
+DEVICE bool gather(HeldKeys& held, const Candidates* lists, int slices, int top_k) {
+  const int lane = threadIdx.x % 32, count = lane < slices ? load_fresh(&lists[lane].count) : 0;
+  const int end = lanes_prefix_sum(divide_up(count, 4)), start = end - divide_up(count, 4);
+  const int chunks = __shfl_sync(ALL_LANES, end, 31);
+  if (__reduce_add_sync(ALL_LANES, count) < top_k || 4 * chunks > CAPACITY) return false;
+  held.fill(chunks, [&](int chunk, bool real, uint4& keys, uint4& entries) {
+    int slice = 0;
+#pragma unroll
+    for (int step = 16; step; step /= 2)
+      if (__shfl_sync(ALL_LANES, start, slice + step) <= chunk) slice += step;
+    chunk -= __shfl_sync(ALL_LANES, start, slice);
+    if (!real) return;
+    keys = load_fresh((const uint4*)lists[slice].keys + chunk);
+    entries = load_fresh((const uint4*)lists[slice].entries + chunk);
+  });
+  return true;
 }
 
-// Lists, in order, the keys that reach `bound`, and returns their count. It stops early once the
-// count exceeds `capacity`.
-template <typename Load>
-DEVICE int filter_keys(u32* kept, int* indices, int capacity, int chunks, u32 bound, Load load) {
-  int count = 0;
-#pragma unroll 1
-  for (int base = 0; base < chunks; base += 4 * THREADS) {
-    // A thread has two runs of eight keys, which are counted in the halves of one number.
-    const int first = base + 2 * threadIdx.x;
-    __align__(16) u32 keys[16];
-    int mine = 0, all = 0;
-#pragma unroll
-    for (int i = 0; i < 4; i++) ((uint4*)keys)[i] = load(first + i / 2 * 2 * THREADS + i % 2);
-#pragma unroll
-    for (int i = 0; i < 16; i++)
-      if (keys[i] >= bound) mine += 1 << i / 8 * 16;
-    const int before = block_prefix_sum<THREADS>(mine, all), middle = count + (all & 0xffff);
-    int slots[2] = {count + (before & 0xffff), middle + (before >> 16)};
-    count = middle + (all >> 16);
-    if (count > capacity) return count;
-#pragma unroll
-    for (int i = 0; i < 16; i++)
-      if (keys[i] >= bound) {
-        const int slot = slots[i / 8]++;
-        kept[slot] = keys[i], indices[slot] = 4 * first + i / 8 * 8 * THREADS + i % 8;
-      }
-  }
-  if (threadIdx.x < -count % 4u) kept[count + threadIdx.x] = 0;
-  return count;
-}
-
+// The bound is the `rank`-th best sample. A token has up to `most_slices` blocks, at most 32.
 KERNEL(THREADS, 2)
-topk(const u32* all_scores, const u32* all_peaks, const int* count, const int* positions,
-     int* all_picks, int first_token, int pitch, int ratio, int top_k, int capacity) {
-  __shared__ uint4 bins[THREADS];  // zero between histograms
-  DYNAMIC_SHARED(shared);
-  uint4* held = (uint4*)shared;  // holds `capacity` keys
-  int *indices = (int*)shared + capacity, *best_peaks = indices + capacity;
+topk(Scores scores, Candidates* all_lists, const int* count, const int* positions, int* all_picks,
+     int first_token, int ratio, int top_k, int rank, int most_slices) {
+  __align__(16) __shared__ int bins[BINS];
   pdl_release();
-  const int token = first_token + blockIdx.x;
+  const int own = blockIdx.x / most_slices, slice = blockIdx.x % most_slices;
+  const int token = first_token + own, position = load_fresh(positions + token);
   if (token >= load_fresh(count)) return blockIdx.x ? void() : pdl_wait();
-  const int visible = (load_fresh(positions + token) + 1) / ratio;
+  const int visible = (position + 1) / ratio, chunks = divide_up(visible, 4);
+  const bool filters = visible > CAPACITY && visible > top_k;
+  const int share = filters ? divide_up(chunks, most_slices * Pass::CHUNKS) * Pass::CHUNKS : chunks;
+  if (slice && slice * share >= chunks) return;
+  const int slices = filters ? divide_up(chunks, share) : 1;
+  const u32* keys = scores.all + own * scores.pitch;
   int* picks = all_picks + (size_t)token * top_k;
-  bins[threadIdx.x] = {};
+  for (int i = threadIdx.x; i < BINS; i += THREADS) bins[i] = 0;
+  __syncthreads();
   pdl_wait();
   if (visible <= top_k) {
     for (int i = threadIdx.x; i < top_k; i += THREADS) picks[i] = i < visible ? i : -1;
     return;
   }
 
-  const u32* scores = all_scores + (size_t)blockIdx.x * pitch;
-  const u32* peaks = all_peaks + (size_t)blockIdx.x * pitch / PEAK;
-  enum { PEAKS, UNDER_PEAKS, ALL };
-  u32 bound = 0;
+  HeldKeys held;
+  if (filters) {
+    const int end = min(chunks, (slice + 1) * share), samples = (visible >> scores.shift) / 4;
+    held.fill_from(scores.samples + own * scores.sample_pitch, samples);
+    Pass next;
+    next.load(keys, slice * share, end);
+    const u32 bound = 4 * samples < rank ? 1 : max(find_cut(held, rank, 2, bins).worst, 1u);
+    Candidates *lists = all_lists + own * most_slices, &list = lists[slice];
+    int listed = 0;
 #pragma unroll 1
-  for (int among = visible > MANY * top_k ? PEAKS : ALL;; among++) {
-    auto entry_of = [&](u32 index) {
-      return among == UNDER_PEAKS ? best_peaks[index / PEAK] * PEAK + index % PEAK : index;
-    };
-    const int size = among == PEAKS ? divide_up(visible, PEAK)
-                     : among == ALL ? visible
-                                    : top_k * PEAK;
-    const int chunks = divide_up(size, 4), buckets = divide_up(top_k, 2);
-    auto load = [&](int chunk) {
-      const u32* keys = among == PEAKS ? peaks : scores;
-      return chunk < chunks ? load_fresh((const uint4*)(keys + entry_of(4 * chunk))) : uint4{};
-    };
-
-    if (!bound && size > capacity && 4 * buckets <= capacity) {
-      bucket_maxima(held, buckets, chunks, load);
-      bound = find_cut(buckets, top_k, 2, bins, [&](int bucket) { return held[bucket]; }).worst;
+    for (int first = slice * share; first < end; first += Pass::CHUNKS) {
+      const Pass pass = next;
+      next.load(keys, first + Pass::CHUNKS, end);
+      pass.filter(list, listed, first, bound);
     }
-    const int listed =
-        bound ? filter_keys((u32*)held, indices, capacity, chunks, bound, load) : size;
-    const bool fits = listed <= capacity, filtered = fits && bound;
-    if (fits && !bound) {
-      for (int first = threadIdx.x; first < chunks; first += 2 * THREADS) {
-        const uint4 a = load(first), b = load(first + THREADS);
-        held[first] = a;
-        if (first + THREADS < chunks) held[first + THREADS] = b;
-      }
-    }
+    if (threadIdx.x < -listed % 4u && listed < CAPACITY) list.keys[listed + threadIdx.x] = 0;
+    if (threadIdx.x == 0) list.count = listed;
     __syncthreads();
-
-    const int left = fits ? divide_up(listed, 4) : chunks;
-    auto candidate = [&](int chunk) { return fits ? held[chunk] : load(chunk); };
-    const Cut cut = find_cut(left, top_k, 3, bins, candidate);
-    int* list = among == PEAKS ? best_peaks : picks;
-    report_kept(left, cut, candidate, [&](int slot, int index) {
-      list[slot] = entry_of(filtered ? indices[index] : index);
-    });
-    if (among != PEAKS) return;
-    bound = cut.worst;
-    __syncthreads();
+    if (slices > 1 && !arrive_last<THREADS>(scores.arrivals + own, 1, slices)) return;
+    if (!gather(held, lists, slices, top_k))
+      return list_best(StoredKeys{keys, chunks}, top_k, bins, picks);
+  } else {
+    held.fill_from(keys, chunks);
   }
+  list_best(held, top_k, bins, picks);
 }
