@@ -23,3 +23,11 @@ def group_size(tokens: int, choices: int, experts: int, card: Card) -> int:
         if mean <= limit:
             return size
     return 144 if card.has_wgmma else 96
+
+
+def generated_group_size(card: Card) -> int:
+    """The same for generated tokens where prompt tokens are in FP8; see group_kinds.cuh.
+
+    It lets shared memory hold four stages on Hopper, and two on SM120.
+    """
+    return 64 if card.has_wgmma else 48

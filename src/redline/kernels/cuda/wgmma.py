@@ -30,7 +30,7 @@ def wgmma_header() -> str:
     shared = _in_both_types(range(32, 257, 32), "{1}, {2}, add, 1, 1, 0, 0", described)
     fp8 = (
         _instruction(width, "{1}, {2}, add, 1, 1", described, "k32.f32.e4m3.e4m3")
-        for width in (16, 32, 64, 128)
+        for width in range(16, 129, 16)
     )
     bodies = (_FROM_REGISTERS, registers), (_FROM_SHARED, shared), (_IN_FP8, *fp8)
     return "#pragma once" + "".join("".join(body) + "}" for body in bodies)

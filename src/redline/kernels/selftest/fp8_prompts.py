@@ -66,6 +66,45 @@ def check_fp8_prompts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
         yield dense(form, gated=False)
         yield dense(form, gated=True)
         yield experts(form)
+    yield _split_k(kernels, inputs, sizes, matrix("fp8", 96, 4 * FP8_BLOCK))
+    yield from _fused_quantization(kernels, inputs, sizes)
+
+
+def _split_k(kernels: GpuKernels, inputs: Inputs, sizes: Sizes, matrix: Matrix) -> Result:
+    x, weights = inputs.normal(sizes.batches[-1], matrix.shape[2]), kernels.pack([matrix])
+
+    def run(count: Tensor, chosen: Tensor) -> Tensor:
+        slices = kernels.gemms.dense(x[chosen], weights, count, False, slices=2)
+        return slices[::2].float() + slices[1::2]
+
+    expected = gemm.gemm(gemm.in_fp8(x, slice(None)), [matrix])
+    return _across_kinds("fp8 prompts, split-K", run, expected, BF16_ERROR, inputs, sizes)
+
+
+def _fused_quantization(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """The norm and attention quantize their own outputs, to the bits of quantize.cu."""
+    generated, prompt = 3, 70
+    tokens = generated + prompt
+    count = inputs.ints([tokens, generated, tokens])
+
+    def compare(name: str, x: Tensor) -> Result:
+        weights = kernels.pack([inputs.matrix("fp8", 96, x.shape[1])])
+        fused, apart = (kernels.gemm(each, weights, count) for each in (x, x.clone()))
+        return Result(f"fp8 prompts from {name}", 0.0, 0.0, same_bits(fused, apart))
+
+    hidden = sizes.hidden + -sizes.hidden % 256
+    residual, gain = inputs.normal(tokens, hidden).float(), inputs.around_one(hidden)
+    yield compare("a norm", kernels.add_norm(residual, None, 1.0, gain, 1e-6, count))
+
+    tables = inputs.tables(2, prompt)
+    for heads, kv_heads, dim in (each for each in sizes.heads if each[2] >= FP8_BLOCK):
+        group = heads // kv_heads
+        cache = inputs.cache(tables, kv_heads, dim, torch.bfloat16)
+        rope = inputs.rope(prompt, dim, normed=True, gated=group > 8)
+        batch = inputs.batch(tables, [(0, 9, generated)], [(1, 0, prompt)], group)
+        qkv = inputs.normal(tokens, (heads * (1 + rope.gated) + 2 * kv_heads) * dim)
+        batch = dataclasses.replace(batch, count=count)
+        yield compare(f"heads of {dim}", kernels.gqa_attend(qkv, rope, cache, dim**-0.5, batch))
 
 
 def _across_kinds(

@@ -28,3 +28,25 @@ DEVICE uint2 interleave_codes(u32 first, u32 second) {
   const u32 left = higher ? other : first, right = higher ? second : other;
   return {__byte_perm(left, right, 0x5410), __byte_perm(left, right, 0x7632)};
 }
+
+// Quantizes a group of a bf16 row of `k` columns into `row`, which may be null. LANES adjacent
+// lanes share the group, and take turns at its chunks of eight columns. A lane's first is
+// `first_chunk`.
+template <int LANES>
+DEVICE void store_group(u8* row, int k, int first_chunk, const uint4* chunks) {
+  constexpr int COUNT = SCALE_COLUMNS / 8 / LANES;
+  float v[COUNT][8], largest = 0.f;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) {
+    unpack_bf16x8(v[i], chunks[i]);
+#pragma unroll
+    for (int j = 0; j < 8; j++) largest = fmaxf(largest, fabsf(v[i][j]));
+  }
+  const float scale = group_scale(lanes_max<1, LANES>(largest)), inverse = 1.f / scale;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) {
+    const uint2 codes = interleave_codes<1>(to_codes(v[i], inverse), to_codes(v[i] + 4, inverse));
+    if (row) ((uint2*)row)[first_chunk + i * LANES] = codes;
+  }
+  if (row && threadIdx.x % LANES == 0) ((float*)(row + k))[first_chunk / 16] = scale;
+}

@@ -5,18 +5,28 @@
 // accumulator in ascending order. Generated tokens come in bf16, and get the bits that gemm.cu
 // gives them. Both kinds run in one launch, so that the weights are read from memory once.
 //
-//   FORMAT, OUTPUT, LIMITED, WGMMA  as in gemm.cu
-//   TILES      1 or 2: an item has 128 rows of weights for each
+// WARPS warps multiply. Of the four others, one looks up the block's next item, one streams the
+// weights, and two copy the tokens.
+//
+//   FORMAT, OUTPUT, LIMITED, WGMMA, TILES  as in gemm.cu
+//   WARPS      4 or 8
+//   GROUP      the most prompt tokens in an item
+//   DEPTH      blocks of 128 columns in a stage
 //   STAGES     in the ring
 //   ROUTED     whether the weights are experts, whose groups come from route.cu
 //   QUANTIZES  whether the prompt tokens' output is quantized too, for the next GEMM
 #include "fp8_few.cuh"
-#include "fp8_many.cuh"
 #include "ptx_tma.cuh"
+#if WGMMA && GROUP == 128
+#include "fp8_many.cuh"
+#endif
 
-constexpr int LOADERS = 3;
+constexpr int LOADERS = 2;
+constexpr int LEAD = ROUTED ? 4 : 2;  // the next item is claimed so many stages before the end
+constexpr bool SHIFT_REGISTERS = (WGMMA || IS_SM12) && WARPS == 8;
 static_assert(!QUANTIZES || (OUTPUT == GATED && BLOCK_TILES * 8 == SCALE_COLUMNS),
               "no whole group");
+static_assert(!ROUTED || DEPTH == 1, "joined tokens need the lines of one block");
 
 // A dense GEMM's tokens are three ranges: replayed, prompt and decoded. Each is cut into groups.
 struct Ranges {
@@ -42,15 +52,79 @@ struct Ranges {
   }
 };
 
+// Where the tokens of the block's newest item are, as offsets of their rows in 16-byte chunks.
+struct Sources {
+  u32 prompts[GROUP], generated[TOKENS];
+  // The loaders arrive here once they have read the offsets and are near the item's end.
+  u64 wants_next;
+
+  template <int COUNT>
+  static DEVICE void find_rows(u32* rows, const Problem& p, const Item& item, int tokens) {
+#pragma unroll
+    for (int i = 0; i * 32 < COUNT; i++) {
+      const int token = min(i * 32 + (int)threadIdx.x % 32, tokens - 1);
+      rows[i] = item.first_row + token * p.slices;
+      if (p.gathers() && tokens) rows[i] = load_fresh(p.slots + item.first_slot + token);
+    }
+  }
+
+  template <int COUNT>
+  static DEVICE void store(u32* offsets, const u32* rows, const Problem& p) {
+#pragma unroll
+    for (int i = 0; i * 32 < COUNT; i++)
+      if (const int token = i * 32 + threadIdx.x % 32; token < COUNT)
+        offsets[token] = (p.gathers() ? rows[i] / p.choices : rows[i]) * (p.k / 8);
+  }
+
+  DEVICE void find(const Problem& p, const Item& item, int capacity) {
+    const Item of_prompts = prompts_of(item, capacity);
+    u32 prompt_rows[(GROUP + 31) / 32], generated_rows[(TOKENS + 31) / 32];
+    find_rows<GROUP>(prompt_rows, p, of_prompts, of_prompts.tokens);
+    find_rows<TOKENS>(generated_rows, p, item, generated_in(item));
+    store<GROUP>(prompts, prompt_rows, p), store<TOKENS>(generated, generated_rows, p);
+  }
+};
+
+// The warp that claims items. An expert's item takes three dependent reads of global memory to look
+// up, which would empty the ring if a loader made them.
+DEVICE void schedule(const Problem& p, Queue& queue, Sources& sources, int capacity) {
+  int phase = 0;
+  auto await_loaders = [&](const Item&, auto claim_next) {
+    barrier_wait(&sources.wants_next, phase), phase ^= 1;
+    claim_next();
+  };
+  if constexpr (ROUTED) {
+    Lookup next;
+    auto look_up = [&](int i) { next.locate(p, i), next.fetch(); };
+    look_up(blockIdx.x);
+    auto item_at = [&](int) {
+      Item item = next.of_expert(p);
+      item.is_prompt = item.expert & PROMPT_GROUP, item.joined = item.expert / JOINED_TOKEN;
+      item.expert %= PROMPT_GROUP;
+      return sources.find(p, item, capacity), item;
+    };
+    queue.deal(p, next.field(4) * p.row_blocks(), look_up, item_at, await_loaders);
+  } else {
+    const Ranges ranges = {load_fresh(p.count), load_fresh(p.count + 1), load_fresh(p.count + 2)};
+    auto item_at = [&](int i) {
+      const Item item = ranges.item(p, i);
+      return sources.find(p, item, 0), item;
+    };
+    queue.deal(p, ranges.groups() * p.row_blocks(), [](int) {}, item_at, await_loaders);
+  }
+}
+
 DEVICE void load_weights(const Problem& p, const TensorMap& map, Queue& queue, Ring ring,
                          u8* stages, Scales* scales, bool keep_in_l2) {
   const u64 policy = keep_in_l2 ? normal_policy() : streaming_policy();
-  const int lane = threadIdx.x % 32, scale_blocks = p.k * p.k_splits / BLOCK_K;
-  auto load = [&](const Item& item, auto nearly_done) {
+  const int lane = threadIdx.x % 32, blocks = p.k * p.k_splits / SCALE_COLUMNS;
+  queue.consume([&](const Item& item) {
     const int first = item.expert * p.tiles + item.tile, skipped = item.k_split * p.k;
-    const u32* tile_scales = p.scales + (size_t)(first + lane) * scale_blocks + skipped / BLOCK_K;
-    for (int column = 0; column < p.k; column += BLOCK_K, ring.advance()) {
-      if (column == max(0, p.k - 2 * BLOCK_K)) nearly_done();
+    const u32* scale = p.scales + (size_t)(first + lane % BLOCK_TILES) * blocks +
+                       skipped / SCALE_COLUMNS + lane / BLOCK_TILES;
+    const bool has_scale =
+        FORMAT == FP8 && lane < DEPTH * BLOCK_TILES && item.tile + lane % BLOCK_TILES < p.tiles;
+    for (int column = 0; column < p.k; column += BLOCK_K, scale += DEPTH, ring.advance()) {
       ring.wait_empty();
       if (elect_one()) {
         barrier_expect(ring.full(), PIECES * SLAB_BYTES);
@@ -61,103 +135,102 @@ DEVICE void load_weights(const Problem& p, const TensorMap& map, Queue& queue, R
                    policy);
       }
       __syncwarp();
-      if (FORMAT == FP8 && lane < min(BLOCK_TILES, p.tiles - item.tile))
-        copy_async_4(scales[ring.stage].tiles + lane, tile_scales + column / BLOCK_K);
+      if (has_scale) copy_async_4((u32*)scales[ring.stage].tiles + lane, scale);
       barrier_arrive_after_copies(ring.full());
     }
-  };
-  Lookup next;
-  if constexpr (ROUTED) {
-    auto look_up = [&](int i) { next.locate(p, i), next.fetch(); };
-    look_up(blockIdx.x);
-    auto item_at = [&](int) {
-      Item item = next.of_expert(p);
-      item.is_prompt = item.expert & PROMPT_GROUP, item.joined = item.expert / JOINED_TOKEN;
-      item.expert %= PROMPT_GROUP;
-      return item;
-    };
-    queue.deal(p, next.field(4) * p.row_blocks(), look_up, item_at, load);
-  } else {
-    const Ranges ranges = {load_fresh(p.count), load_fresh(p.count + 1), load_fresh(p.count + 2)};
-    auto item_at = [&](int i) { return ranges.item(p, i); };
-    queue.deal(p, ranges.groups() * p.row_blocks(), [](int) {}, item_at, load);
-  }
+  });
 }
 
-// The warps that copy tokens into the ring. Eight lanes copy a line, unless the copy engine can
-// take a box of a dense GEMM's rows.
-DEVICE void load_tokens(const Problem& p, const u8* quantized, const TensorMap& map, Queue& queue,
-                        Ring ring, u8* stages, Scales* scales, int capacity, int thread) {
-  constexpr int THREADS = LOADERS * 32, LINES = THREADS / 8, PASSES = (GROUP + LINES - 1) / LINES;
-  queue.consume([&](const Item& item) {
-    const Item prompts = item.is_prompt ? item : joined_prompts(item, capacity);
-    const int first_line = item.is_prompt ? 0 : JOINED_TOKENS,
-              generated = item.is_prompt ? 0 : item.tokens;
-    // The offset of a token's row, in 16-byte chunks. A token that is not wanted gets the item's
-    // first.
-    auto row_of = [&](bool is_prompt, bool wanted, int token) -> u32 {
-      const int slot = is_prompt ? prompts.first_slot + token : item.first_slot + wanted * token;
-      const int row =
-          is_prompt ? prompts.first_row + token * p.slices : item.first_row + token * p.slices;
-      return (ROUTED && OUTPUT == GATED ? (u32)load_fresh(p.slots + slot) / p.choices : row) *
-             (p.k / 8);
-    };
-    u32 first = thread / 8, prompt_passes = 0, generated_passes = 0, chunks[PASSES], scale_rows[2];
-    pin(first);  // otherwise the compiler keeps each pass's line in a register
+// A loader thread's share of an expert's tokens of one kind: one chunk of every eighth line.
+template <int COUNT, int STEP>
+struct Lines {
+  const uint4* from;  // runs along a row; the assembler would reload a fixed one for each copy
+  u32 offsets[COUNT / 8];
+  int tokens;
+
+  DEVICE Lines(const void* rows, const u32* sources, int tokens, int thread)
+      : from((const uint4*)rows + thread % 8), tokens(tokens) {
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      const u32 line = first + pass * LINES;
-      const bool is_prompt = line - first_line < (u32)prompts.tokens;
-      const bool is_generated = line < GROUP && line % TOKENS < generated;
-      chunks[pass] =
-          row_of(is_prompt, is_generated, is_prompt ? line - first_line : line % TOKENS) +
-          (is_prompt ? 0 : line / TOKENS * 8) + thread % 8;
-      prompt_passes |= is_prompt << pass, generated_passes |= is_generated << pass;
+    for (int i = 0; i < COUNT / 8; i++) offsets[i] = sources[8 * i + thread / 8];
+  }
+
+  // Copies the next 128 bytes of each token.
+  DEVICE void copy(u8* to) {
+#pragma unroll
+    for (int i = 0; i < COUNT / 8; i++) {
+      if (i % STEP == 0 && i <= 12 && tokens <= 8 * i) break;
+      pin(offsets[i]);  // otherwise the compiler keeps a 64-bit pointer for each line
+      copy_async_16(to + 8 * i * 128, from + offsets[i]);
     }
+    from += 8;
+  }
+};
+
+// The copy engine's views of the weights, and of a dense GEMM's tokens.
+struct Maps {
+  TensorMap weights, prompts, generated;
+};
+
+// The warps that copy tokens into the ring.
+DEVICE void load_tokens(const Problem& p, const u8* quantized, const Maps& maps, Queue& queue,
+                        Sources& sources, Ring ring, u8* stages, Scales* scales, int capacity,
+                        int thread) {
+  constexpr int THREADS = LOADERS * 32, SCALE_PASSES = (GROUP + THREADS - 1) / THREADS;
+  const int steps = p.k / BLOCK_K, own_chunk = swizzled<GROUP>(thread / 8, thread % 8);
+  queue.consume([&](const Item& item) {
+    const int prompts = prompts_of(item, capacity).tokens, generated = generated_in(item);
+    const int width = generated <= JOINED_GENERATED ? joined_width(generated) : TOKENS;
+    Lines<GROUP, 2> prompt_lines(quantized, sources.prompts, prompts, thread);
+    Lines<TOKENS, 1> generated_lines(p.x, sources.generated, generated, thread);
+    // A quantized row has all of a token's slices, and then their scales.
+    const int skipped = ROUTED ? 0 : item.k_split * p.k, box_row = item.first_row / p.slices;
+    const float* token_scales[SCALE_PASSES];
 #pragma unroll
-    for (int i = 0; i < 2; i++)
-      scale_rows[i] =
-          row_of(thread + i * THREADS < prompts.tokens, false, thread + i * THREADS) + p.k / 16;
-    const bool boxed = !ROUTED && prompts.tokens > FEW_TOKENS;
-    const int box_row = item.first_row / p.slices;
+    for (int i = 0; i < SCALE_PASSES; i++) {
+      const u32 row = sources.prompts[min(thread + i * THREADS, GROUP - 1)] - skipped / 8;
+      token_scales[i] =
+          (const float*)(quantized + 16ull * row + p.slices * p.k) + skipped / SCALE_COLUMNS;
+    }
     pdl_wait();  // this wait covers the writes of y, which all need these tokens
-    for (int step = 0; step < p.k / BLOCK_K; step++, ring.advance()) {
+    pdl_release();
+    for (int step = 0; step < steps; step++, ring.advance()) {
       u8* to = stages + ring.stage * STAGE_BYTES;
-      auto copy_lines = [&](u32 passes, const uint4* from) {
-#pragma unroll
-        for (int pass = 0; pass < PASSES; pass++) {
-          // Two passes are a multiple of the swizzle's period.
-          const int at = swizzled<GROUP>(first + pass % 2 * LINES, thread % 8);
-          pin(chunks[pass]);  // otherwise the compiler keeps a 64-bit pointer for each pass
-          if (passes >> pass & 1)
-            copy_async_16(to + at + pass / 2 * 2 * LINES * 128, from + chunks[pass]);
-        }
-      };
+      if (step == max(0, steps - LEAD)) warp_arrive(&sources.wants_next);
       ring.wait_empty();
-      if (!ROUTED && warp_index() == WARPS + 1 && elect_one()) {
-        barrier_expect(ring.full(), boxed * X_BYTES);
-        if (boxed) copy_box(to, &map, item.k_split * p.k / 2 + 32 * step, box_row, ring.full());
-      }
-      if (prompts.tokens && !boxed) copy_lines(prompt_passes, (const uint4*)quantized + 8 * step);
-      if (generated) copy_lines(generated_passes, (const uint4*)p.x + 16 * step);
+      if constexpr (ROUTED) {
+        prompt_lines.copy(to + own_chunk);
 #pragma unroll
-      for (int i = 0; i < 2; i++)
-        if (thread + i * THREADS < prompts.tokens)
-          copy_async_4(scales[ring.stage].tokens + thread + i * THREADS,
-                       (const float*)((const uint4*)quantized + scale_rows[i]) + step);
+        for (int slab = 0; slab < 2; slab++)
+          generated_lines.copy(to + own_chunk + (first_generated_line(width) + slab * width) * 128);
+      } else if (warp_index() == WARPS + 2 && elect_one()) {
+        const int column = skipped + step * BLOCK_K;
+        barrier_expect(ring.full(), X_BYTES);
+#pragma unroll
+        for (int i = 0; i < 2 * DEPTH; i++)
+          if (generated)
+            copy_box(to + i * TOKENS * 128, &maps.generated, column / 2 + 32 * i, box_row,
+                     ring.full());
+          else if (i < DEPTH)
+            copy_box(to + i * LINES_BYTES, &maps.prompts, column / 4 + 32 * i, box_row,
+                     ring.full());
+      }
+#pragma unroll
+      for (int i = 0; i < SCALE_PASSES * DEPTH; i++)
+        if (const int token = thread + i / DEPTH * THREADS; token < prompts)
+          copy_async_4(scales[ring.stage].tokens[i % DEPTH] + token,
+                       token_scales[i / DEPTH] + DEPTH * step + i % DEPTH);
       barrier_arrive_after_copies(ring.full());
     }
   });
 }
 
 // `x` has the generated tokens' rows and `quantized` the prompt tokens'; they may be one tensor. A
-// dense GEMM's `count` has the prompt tokens' range. The
-// experts' `capacity` is that of route.cu. The other arguments are those of `Problem`.
-KERNEL((WARPS + 1 + LOADERS) * 32, 1)
-fp8_gemm(GRID_CONSTANT TensorMap weights, GRID_CONSTANT TensorMap tokens, const u32* weight_scales,
-         const u16* x, const u8* quantized, void* y, const int* count, const uint4* groups,
-         const int* slots, u32* item_counter, int tiles, int k, int choices, int slices,
-         int capacity, int keep_in_l2, float limit) {
+// dense GEMM's `count` has the prompt tokens' range. The experts' `capacity` is that of route.cu.
+// The other arguments are those of `Problem`.
+KERNEL((WARPS + 2 + LOADERS) * 32, 1)
+fp8_gemm(GRID_CONSTANT Maps maps, const u32* weight_scales, const u16* x, const u8* quantized,
+         void* y, const int* count, const uint4* groups, const int* slots, u32* item_counter,
+         int tiles, int k, int choices, int slices, int capacity, int keep_in_l2, float limit) {
   DYNAMIC_SHARED(stages);
   if (ROUTED)
     slices = 1;
@@ -169,38 +242,39 @@ fp8_gemm(GRID_CONSTANT TensorMap weights, GRID_CONSTANT TensorMap tokens, const 
   Magnitudes& magnitudes = *(Magnitudes*)(scales + STAGES);
   Ring ring((u8*)&magnitudes + QUANTIZES * sizeof(Magnitudes), STAGES);
   Queue& queue = *(Queue*)(ring.barriers + 2 * STAGES);
+  Sources& sources = *(Sources*)(&queue + 1);
   const int warp = warp_index();
-  Ring(queue.barriers, QUEUED).prepare(1, WARPS + LOADERS);
+  if (threadIdx.x == 0) barrier_init(&sources.wants_next, LOADERS);
+  Ring(queue.barriers, QUEUED).prepare(1, WARPS + 1 + LOADERS);
   ring.init(1 + 32 + !ROUTED + LOADERS * 32, WARPS);
 
   if (warp >= WARPS) {
-    if constexpr (WGMMA || IS_SM12) shrink_registers<56>();
-    // The experts' first GEMM releases only after its wait, so their second may read the groups,
-    // and stream its weights, at once.
-    if (p.gathers()) pdl_wait(), pdl_release();
-    if (warp == WARPS)
-      load_weights(p, weights, queue, ring, stages, scales, keep_in_l2);
-    else
-      load_tokens(p, quantized, tokens, queue, ring, stages, scales, capacity,
-                  threadIdx.x - (WARPS + 1) * 32);
+    if constexpr (SHIFT_REGISTERS) shrink_registers<56>();
+    if (warp == WARPS) {
+      // The experts' first GEMM releases only after its wait, so their second may read the groups,
+      // and stream its weights, at once.
+      if (p.gathers()) pdl_wait(), pdl_release();
+      schedule(p, queue, sources, capacity), pdl_wait();
+    } else if (warp == WARPS + 1) {
+      load_weights(p, maps.weights, queue, ring, stages, scales, keep_in_l2);
+    } else {
+      load_tokens(p, quantized, maps, queue, sources, ring, stages, scales, capacity,
+                  threadIdx.x - (WARPS + 2) * 32);
+    }
   } else {
-    if constexpr (WGMMA || IS_SM12) grow_registers<224>();
+    if constexpr (SHIFT_REGISTERS) grow_registers<224>();
     auto stage_of = [&] {
       return Stage{stages + ring.stage * STAGE_BYTES, scales + ring.stage, warp};
     };
     queue.consume([&](const Item& item) {
-      if (ROUTED && item.joined)
-        multiply_joined<16>(p, item, joined_prompts(item, capacity), warp, ring, magnitudes,
-                            stage_of);
-      else if (!item.is_prompt)
-        multiply<TOKEN_STEP>(p, item, warp, ring, nullptr, stage_of);
-      else if (item.tokens <= FEW_TOKENS)
-        multiply_few<16>(p, item, warp, ring, magnitudes, stage_of);
-      else
-        multiply_many(p, item, warp, ring, stage_of);
+      constexpr int JOINED = ROUTED ? JOINED_GENERATED : 0;
+      if constexpr (TOKENS > JOINED)
+        if (generated_in(item) > JOINED)
+          return multiply<JOINED + TOKEN_STEP>(p, item, warp, ring, nullptr, stage_of);
+#if WGMMA && GROUP == 128
+      if (item.tokens > FEW_TOKENS) return multiply_many(p, item, warp, ring, stage_of);
+#endif
+      multiply_few<16>(p, item, prompts_of(item, capacity), warp, ring, magnitudes, stage_of);
     });
-    // Any other next kernel starts only now, so even an overlapped GEMM may reuse the memory of
-    // `quantized`.
-    pdl_wait(), pdl_release();
   }
 }

@@ -1,15 +1,15 @@
-// Computes an item of more than 64 prompt tokens. They are the tensor cores' A operand, so a warp
-// has 16 of them, and a lane needs the scales of only two.
+// On Hopper, computes an item of up to 128 prompt tokens. They are the tensor cores' A operand, so
+// a warp has 16 of them, and a lane needs the scales of only two.
 #pragma once
-#include "activations.cuh"
 #include "fp8_stage.cuh"
 #include "token_rows.cuh"
 
+static_assert(WARPS == 8 && DEPTH == 1, "no such item");
+
 DEVICE float token_scale(const Stage& stage, int second) {
-  return stage.scales->tokens[stage.warp * 16 + threadIdx.x % 32 / 4 + 8 * second];
+  return stage.scales->tokens[0][stage.warp * 16 + threadIdx.x % 32 / 4 + 8 * second];
 }
 
-#if WGMMA
 // What a lane needs of a stage's scales. They are read a stage early, because the assembler would
 // put the wait for a later read between two wgmmas.
 struct LaneScales {
@@ -21,7 +21,7 @@ struct LaneScales {
   DEVICE LaneScales(const Stage& stage) : tokens{token_scale(stage, 0), token_scale(stage, 1)} {
 #pragma unroll
     for (int i = 0; i < TILES * WORDS; i++)
-      tiles[i / WORDS][i % WORDS] = stage.scales->tiles[i / WORDS * 8 + i % WORDS * 2];
+      tiles[i / WORDS][i % WORDS] = stage.scales->tiles[0][i / WORDS * 8 + i % WORDS * 2];
   }
 };
 
@@ -64,7 +64,7 @@ template <typename StageOf>
 DEVICE void accumulate_many(float* sums, int k, Ring& ring, StageOf stage_of) {
   const Stage first = stage_of();
   const u64 first_x = wgmma_descriptor<GROUP>(first.x + first.warp / 4 * X_BYTES / 2),
-            first_weights = first.described(0);
+            first_weights = unswizzled_descriptor(first.piece_of(0, 0), PIECE_BYTES / 2);
   u32 x_low = first_x, weights_low = first_weights;  // only the descriptors' low words change
   ring.wait_full();
   LaneScales coming(first);
@@ -86,38 +86,6 @@ DEVICE void accumulate_many(float* sums, int k, Ring& ring, StageOf stage_of) {
     add_products<TILES - 1>(sums, x, weights, scales, next, release);
   }
 }
-#else
-template <typename StageOf>
-DEVICE void accumulate_many(float* sums, int k, Ring& ring, StageOf stage_of) {
-  const int lane = threadIdx.x % 32;
-  for (int column = 0; column < k; column += BLOCK_K, ring.advance()) {
-    const Stage stage = stage_of();
-    ring.wait_full();
-    u32 a[PIECES][4];
-#pragma unroll
-    for (int piece = 0; piece < PIECES; piece++)
-      load_matrices(a[piece],
-                    stage.x + swizzled<GROUP>(stage.warp * 16 + lane % 16, 2 * piece + lane / 16));
-    const float of_tokens[2] = {token_scale(stage, 0), token_scale(stage, 1)};
-#pragma unroll
-    for (int tile = 0; tile < BLOCK_TILES; tile++) {
-      float products[8] = {};
-#pragma unroll
-      for (int piece = 0; piece < PIECES; piece++) {
-        u32 b[4];
-        load_matrices(b, stage.piece_of(tile, piece) + lane * 16);
-        mma_e4m3(products, a[piece], b[0], b[1]), mma_e4m3(products + 4, a[piece], b[2], b[3]);
-      }
-#pragma unroll
-      for (int i = 0; i < 8; i++)
-        sums[8 * tile + i] =
-            fmaf(products[i], weight_scale(stage.scales->tiles[tile], i / 4) * of_tokens[i / 2 % 2],
-                 sums[8 * tile + i]);
-    }
-    release_stage(ring.empty());
-  }
-}
-#endif
 
 // Writes the item's 128 outputs of one of the lane's tokens as a quantized group. `row` may be
 // null.

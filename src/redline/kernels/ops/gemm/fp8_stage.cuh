@@ -1,29 +1,36 @@
-// A stage of fp8_gemm.cu: 128 columns of an item's tokens and weights, and their scales.
+// A stage of fp8_gemm.cu: DEPTH blocks of 128 columns of an item's tokens and weights, and their
+// scales.
 #pragma once
+#include "activations.cuh"
 #include "group_kinds.cuh"
 
-constexpr int WARPS = 8, BLOCK_K = 128, TURNS = 1;
-// A stage has 128 lines of 128 bytes: one for each prompt token, or two for each generated token.
-constexpr int GROUP = PROMPT_GROUP_TOKENS, TOKENS = GENERATED_GROUP_TOKENS, TOKEN_STEP = 16;
+constexpr int BLOCK_K = DEPTH * SCALE_COLUMNS, BLOCK_PIECES = SCALE_COLUMNS / 32, TURNS = 1;
+constexpr int TOKENS = GROUP / 2, TOKEN_STEP = 16;  // of generated tokens
 #define FREE_ORDER 0
-#define DRAINS 1
+#define DRAINS (TILES == 2)
 #include "multiply.cuh"
 
-constexpr int X_BYTES = GROUP * 128, SLAB_BYTES = BLOCK_TILES * PIECE_BYTES;
-constexpr int STAGE_BYTES = X_BYTES + PIECES * SLAB_BYTES;
+constexpr int LINES_BYTES = GROUP * 128, X_BYTES = DEPTH * LINES_BYTES;
+constexpr int SLAB_BYTES = BLOCK_TILES * PIECE_BYTES, STAGE_BYTES = X_BYTES + PIECES * SLAB_BYTES;
 
 struct Scales {
-  float tokens[GROUP];
-  u32 tiles[BLOCK_TILES];
+  float tokens[DEPTH][GROUP];
+  u32 tiles[DEPTH][BLOCK_TILES];
 };
 
 // The scale of one half of a tile, from its word of `Scales`. packing.py stores it 2^120 times too
-// large.
+// large. The halves differ only if they are gate and up, and a pair of tiles has the same scales.
 DEVICE float weight_scale(u32 both, bool bottom) {
-  return FORMAT == FP8 ? (bottom ? high_bf16(both) : low_bf16(both)) * 0x1p-120f : 1.f;
+  if (FORMAT != FP8) return 1.f;
+  return (OUTPUT == GATED && bottom ? high_bf16(both) : low_bf16(both)) * 0x1p-120f;
 }
 
-// One warp's view of a stage. The weights follow the tokens, as [piece, tile].
+// Generated tokens lie in slabs of 64 columns, which end with the stage's lines. A slab has `width`
+// lines.
+DEVICE int first_generated_line(int width) { return GROUP - 2 * width; }
+
+// One warp's view of a stage. Prompt tokens lie as [block, token], and the weights follow them as
+// [piece, tile].
 struct Stage {
   const u8* x;
   const Scales* scales;
@@ -33,38 +40,36 @@ struct Stage {
     return x + X_BYTES + piece * SLAB_BYTES + tile * PIECE_BYTES;
   }
 
-  // The wgmma descriptor of the first piece of the tiles from `tile` on.
-  DEVICE u64 described(int tile) const {
-    return unswizzled_descriptor(piece_of(tile, 0), PIECE_BYTES / 2);
-  }
-
-  // multiply.cuh calls these two, for generated tokens.
+  // These two are for generated tokens, as in gemm.cu.
   DEVICE Piece weights(int piece, int r) const {
     const int tile = warp * TILES + r;
     Piece loaded;
-    loaded.load(piece_of(tile, piece), scales->tiles + tile, piece);
+    loaded.load(piece_of(tile, piece), scales->tiles[piece / BLOCK_PIECES] + warp * TILES, piece);
     return loaded;
   }
 
+  template <int WIDTH = TOKENS>
   DEVICE const u8* tokens(int piece, int n) const {
-    return x + swizzled<TOKENS>(n * 8 + threadIdx.x % 8, piece * 4 + threadIdx.x % 32 / 8);
+    return x + first_generated_line(WIDTH) * 128 +
+           swizzled<WIDTH>(n * 8 + threadIdx.x % 8, piece * 4 + threadIdx.x % 32 / 8);
   }
 };
 
 // In lane i: the row of y for the item's token `first` + i, or for its last token if that is
-// earlier.
+// earlier. The item must have a token.
 DEVICE int output_row(const Problem& p, const Item& item, int first) {
   const int token = min(first + (int)threadIdx.x % 32, item.tokens - 1);
   return ROUTED && OUTPUT != GATED ? load_fresh(p.slots + item.first_slot + token)
                                    : item.first_row + token * p.slices;
 }
 
-// The prompt tokens that have joined an item of generated ones. `capacity` is that of route.cu. In
-// a stage, they have the lines from JOINED_TOKENS on, which the generated tokens leave free.
-DEVICE Item joined_prompts(const Item& item, int capacity) {
-  const int tokens = item.joined;
-  return {item.expert, item.first_slot + capacity - tokens,
-          tokens,      item.first_row - tokens,
-          item.tile,   0,
-          true};
+// An item's prompt tokens: its own, or those that have joined its generated ones. `capacity` is
+// that of route.cu.
+DEVICE Item prompts_of(const Item& item, int capacity) {
+  if (item.is_prompt) return item;
+  const int tokens = ROUTED ? item.joined : 0;
+  return {item.expert, item.first_slot + capacity - tokens, tokens, item.first_row - tokens,
+          item.tile};
 }
+
+DEVICE int generated_in(const Item& item) { return item.is_prompt ? 0 : item.tokens; }

@@ -117,8 +117,10 @@ class GemmLauncher:
         self.prefetch_order.record_next(shared.up)
         if routing.kinds is not None:
             shared_inner = launch_shared(x, shared.up, None)
+            # Its output is allocated first, because `experts` frees memory that is still in use.
+            start_down = self.overlapped(shared_inner, shared.down, count, False)
             values = self.experts(x, up, down, routing).values
-            shared_values = launch_shared(shared_inner, shared.down, None)
+            shared_values = start_down()
         elif routing.lists is None:  # so few tokens that the experts leave half the GPU idle
             inner = self._routed(x, up, routing, None)
             shared_inner = launch_shared(x, shared.up, None)

@@ -3,8 +3,7 @@
 // current stage.
 //
 //   DRAINS  whether a stage's wgmmas finish before the next stage starts. Otherwise the assembler
-//   keeps
-//           eight registers for each token width in the whole kernel
+//           keeps eight registers for each token width in the whole kernel
 #pragma once
 #include "ordered_split_k.cuh"
 #include "weights.cuh"
@@ -15,14 +14,13 @@
 
 constexpr int PIECES = BLOCK_K / 32;
 
-template <int WIDTH, typename StageOf, typename Also>
-DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage_of, Also also) {
+template <int WIDTH, typename StageOf>
+DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage_of) {
   constexpr int LOOKAHEAD = !WGMMA && TILES == 1 ? 2 : 1;
   [[maybe_unused]] u64* previous = ring.empty();
   for (int column = 0; column < k; column += BLOCK_K, ring.advance()) {
     const auto stage = stage_of();
     ring.wait_full();
-    also(stage);
     // Shared memory is read LOOKAHEAD pieces early, since a block may have no other warp to hide
     // the latency.
     Piece pieces[PIECES][TILES];
@@ -86,54 +84,36 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
 #endif
 }
 
-// Computes one item of at most WIDTH tokens, and writes its output. `split_k` is needed only with
-// several TURNS. Without those, `also` is shown each stage once that is full.
-template <int WIDTH, typename StageOf, typename Also>
-DEVICE void multiply_at(const Problem& p, const Item& item, int warp, Ring& ring,
-                        SplitKWarp* split_k, StageOf stage_of, Also also) {
-  // Load the output rows and scales now, so that their latency is hidden behind the main loop.
-  const int lane = threadIdx.x % 32, tile = item.tile + warp * TILES;
-  int rows[(WIDTH + 31) / 32];
-#pragma unroll
-  for (int i = 0; i * 32 < WIDTH; i++) {
-    const int token = min(i * 32 + lane, item.tokens - 1);
-    rows[i] = p.scatters() ? load_fresh(p.slots + item.first_slot + token)
-                           : item.first_row + token * p.slices;
-  }
-  // Scales of a tile's two halves; a pair of tiles has the same ones.
-  float top = 1.f, bottom = 1.f;
-  if constexpr (SCALES_SUMS<FORMAT> && FORMAT != FP8_CHANNEL) {
-    const uint2 both =
-        load_fresh((const uint2*)p.scales + item.expert * p.tiles + min(tile, p.tiles - 1));
-    top = __uint_as_float(both.x), bottom = __uint_as_float(both.y);
-  }
-  // Scales of this lane's two rows in each tile. The widest tile has no registers for them yet.
-  constexpr bool IS_WIDEST = TILES * WIDTH > 256;
-  [[maybe_unused]] uint2 row_scales[TILES];
-  [[maybe_unused]] auto load_row_scales = [&] {
-#pragma unroll
-    for (int r = 0; r < TILES; r++)
-      row_scales[r] = load_fresh((const uint2*)p.scales + lane / 4 +
-                                 8 * (item.expert * p.tiles + min(tile + r, p.tiles - 1)));
-  };
-  if constexpr (FORMAT == FP8_CHANNEL && !IS_WIDEST) load_row_scales();
+// In FP8_CHANNEL, the scales of a lane's two rows in each of its warp's tiles.
+struct RowScales {
+  uint2 scales[TILES];
 
-  float acc[TILES][WIDTH / 2] = {};
-  if constexpr (TURNS > 1)
-    split_k->accumulate<WIDTH>(acc[0], p.k, ring, stage_of);
-  else
-    accumulate<WIDTH>(acc, p.k, ring, stage_of, also);
-  if (tile >= p.tiles || (TURNS > 1 && split_k->turn < TURNS - 1)) return;
-
-  if constexpr (FORMAT == FP8_CHANNEL) {
-    if constexpr (IS_WIDEST) load_row_scales();
+  DEVICE void load(const Problem& p, const Item& item, int tile) {
+    if constexpr (FORMAT == FP8_CHANNEL)
 #pragma unroll
-    for (int r = 0; r < TILES; r++)
-#pragma unroll
-      for (int i = 0; i < WIDTH / 2; i++)
-        acc[r][i] *= __uint_as_float(i / 2 % 2 ? row_scales[r].y : row_scales[r].x);
+      for (int r = 0; r < TILES; r++)
+        scales[r] = load_fresh((const uint2*)p.scales + (int)threadIdx.x % 32 / 4 +
+                               8 * (item.expert * p.tiles + min(tile + r, p.tiles - 1)));
   }
+
+  template <int WIDTH>
+  DEVICE void apply(float (*acc)[WIDTH / 2]) const {
+    if constexpr (FORMAT == FP8_CHANNEL)
+#pragma unroll
+      for (int r = 0; r < TILES; r++)
+#pragma unroll
+        for (int i = 0; i < WIDTH / 2; i++)
+          acc[r][i] *= __uint_as_float(i / 2 % 2 ? scales[r].y : scales[r].x);
+  }
+};
+
+// Writes a warp's outputs, from `tile` on. Lane i of `rows` has the rows of y for tokens i, i + 32
+// and so on. The 4-bit formats scale the sums of a tile's halves by `top` and `bottom`.
+template <int WIDTH>
+DEVICE void write_sums(const Problem& p, const Item& item, int tile, const int* rows,
+                       float (*acc)[WIDTH / 2], float top = 1.f, float bottom = 1.f) {
   constexpr int WORDS = WORDS_OF<OUTPUT>;
+  const int lane = threadIdx.x % 32;
   u32* y = (u32*)p.y + first_word<OUTPUT>(tile);
 #pragma unroll
   for (int n = 0; n < WIDTH / 8; n++) {
@@ -151,7 +131,8 @@ DEVICE void multiply_at(const Problem& p, const Item& item, int warp, Ring& ring
   }
 }
 
-// Recurses to the smallest WIDTH that covers the item's tokens.
+// Computes one item and writes its output, at the smallest WIDTH that covers its tokens. `split_k`
+// is needed only with several TURNS.
 template <int WIDTH, typename StageOf>
 DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, SplitKWarp* split_k,
                      StageOf stage_of) {
@@ -159,5 +140,35 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, S
     if (item.tokens > WIDTH)
       return multiply<WIDTH + (WIDTH < 96 ? TOKEN_STEP : 16)>(p, item, warp, ring, split_k,
                                                               stage_of);
-  multiply_at<WIDTH>(p, item, warp, ring, split_k, stage_of, [](const auto&) {});
+
+  // Load the output rows and scales now, so that their latency is hidden behind the main loop.
+  const int lane = threadIdx.x % 32, tile = item.tile + warp * TILES;
+  int rows[(WIDTH + 31) / 32];
+#pragma unroll
+  for (int i = 0; i * 32 < WIDTH; i++) {
+    const int token = min(i * 32 + lane, item.tokens - 1);
+    rows[i] = p.scatters() ? load_fresh(p.slots + item.first_slot + token)
+                           : item.first_row + token * p.slices;
+  }
+  // Scales of a tile's two halves; a pair of tiles has the same ones.
+  float top = 1.f, bottom = 1.f;
+  if constexpr (SCALES_SUMS<FORMAT> && FORMAT != FP8_CHANNEL) {
+    const uint2 both =
+        load_fresh((const uint2*)p.scales + item.expert * p.tiles + min(tile, p.tiles - 1));
+    top = __uint_as_float(both.x), bottom = __uint_as_float(both.y);
+  }
+  constexpr bool IS_WIDEST = TILES * WIDTH > 256;  // it has no registers for row scales yet
+  RowScales row_scales;
+  if constexpr (!IS_WIDEST) row_scales.load(p, item, tile);
+
+  float acc[TILES][WIDTH / 2] = {};
+  if constexpr (TURNS > 1)
+    split_k->accumulate<WIDTH>(acc[0], p.k, ring, stage_of);
+  else
+    accumulate<WIDTH>(acc, p.k, ring, stage_of);
+  if (tile >= p.tiles || (TURNS > 1 && split_k->turn < TURNS - 1)) return;
+
+  if constexpr (IS_WIDEST) row_scales.load(p, item, tile);
+  row_scales.apply<WIDTH>(acc);
+  write_sums<WIDTH>(p, item, tile, rows, acc, top, bottom);
 }

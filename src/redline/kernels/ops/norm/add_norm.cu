@@ -4,16 +4,21 @@
 //   HIDDEN    a multiple of 8
 //   THREADS   must depend on HIDDEN alone, since it sets the order of the sum of squares
 //   NORM      0 only writes the sum of the parts, and needs no residual
+//   QUANTIZES whether prompt tokens are also written to `quantized`; see activations.cuh. HIDDEN is
+//             then a multiple of 256
+#include "activations.cuh"
 #include "block_output.cuh"
 
 constexpr int PASSES = (HIDDEN + THREADS * 8 - 1) / (THREADS * 8);
 
 KERNEL(THREADS, 1)
 add_norm(float* residual, BlockOutput branch, const float* weight, const int* count, u16* y,
-         float multiplier, float eps) {
+         u8* quantized, float multiplier, float eps) {
   pdl_release();
   const size_t token = blockIdx.x;
   const bool real = token < load_fresh(count);
+  const bool is_prompt =
+      QUANTIZES && token >= load_fresh(count + 1) && token < load_fresh(count + 2);
   float v[PASSES][8], w[PASSES][8];
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
@@ -52,6 +57,8 @@ add_norm(float* residual, BlockOutput branch, const float* weight, const int* co
     if (column >= HIDDEN) break;
 #pragma unroll
     for (int i = 0; i < 8; i++) v[pass][i] = v[pass][i] * scale * w[pass][i];
-    *(uint4*)(y + token * HIDDEN + column) = pack_bf16x8(v[pass]);
+    const uint4 chunk = pack_bf16x8(v[pass]);
+    *(uint4*)(y + token * HIDDEN + column) = chunk;
+    if (is_prompt) store_group<16>(quantized + token * 2 * HIDDEN, HIDDEN, column / 8, &chunk);
   }
 }

@@ -9,6 +9,7 @@ from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime, Struct
 from redline.kernels.mailbox import Mailbox
+from redline.kernels.ops.gemm.activations import attach_quantized
 from redline.kernels.ops.routing.gpu import logit_slices
 
 _EXCHANGE_THREADS = 128  # the most in a block that uses a mailbox
@@ -63,8 +64,10 @@ def _launch(
     defines |= {"THREADS": threads, "NORM": residual is not None}
     arguments = residual, given, weight, count, y
     if not (branch and (mailbox := branch.mailbox)):
-        build = kernel("ops/norm/add_norm.cu", threads, **defines)
-        runtime.launch(build, tokens, *arguments, *numbers)
+        feeds_gemm = residual is not None and hidden % 256 == 0
+        quantized = attach_quantized(y, count) if feeds_gemm else None
+        build = kernel("ops/norm/add_norm.cu", threads, **defines, QUANTIZES=quantized is not None)
+        runtime.launch(build, tokens, *arguments, quantized, *numbers)
         return
     blocks = threads // math.gcd(threads, _EXCHANGE_THREADS)
     defines |= mailbox.defines | {"BLOCKS": blocks}

@@ -10,12 +10,11 @@ from redline.kernels.batch import Batch, has_prompt_range
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime, Struct
 from redline.kernels.layer_weights import ScoredRouter
-from redline.kernels.token_sizes import group_size
+from redline.kernels.token_sizes import generated_group_size, group_size
 from redline.spec.errors import CheckpointError
 
 _MAX_EXPERTS, _MAX_CHOICES = 1024, 32
 _COUNTER_PITCH = 32
-_GENERATED_GROUP_TOKENS = 64  # as in group_kinds.cuh
 # Up to this many tokens, one block is faster than several that must synchronize.
 _ONE_BLOCK_TOKENS = 32
 _SPREAD_TOKENS = 4  # a block takes only this many while there are idle SMs
@@ -134,7 +133,7 @@ class Router:
         size = group_size(tokens, choices, experts, self._runtime.card)
         kinds, unfilled = None, experts  # each expert has at most one unfilled group of a kind
         if has_prompt_range(count):
-            size, kinds, unfilled = _GENERATED_GROUP_TOKENS, count, 2 * experts
+            size, kinds, unfilled = generated_group_size(self._runtime.card), count, 2 * experts
         if size == 1 and not needs_lists:
             return Groups(ids, weights, size, count, None)
         most_groups = min(ids.numel(), unfilled + ids.numel() // size)

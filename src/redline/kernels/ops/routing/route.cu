@@ -40,9 +40,9 @@ DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int prompts
   constexpr int USED_WARPS = (EXPERTS + 31) / 32;
   __shared__ int warp_groups[USED_WARPS], warp_rows[USED_WARPS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, needed = divide_up(tokens, size);
-  const int rest = prompts % PROMPT_GROUP_TOKENS;
-  const int joined = tokens && max(tokens, rest) <= JOINED_TOKENS ? rest : 0;
-  int group = needed + divide_up(prompts - joined, PROMPT_GROUP_TOKENS), row = tokens + prompts;
+  const int prompt_size = KINDS ? 2 * size : 1, rest = prompts % prompt_size;
+  const int joined = can_join(rest, tokens, prompt_size) ? rest : 0;
+  int group = needed + divide_up(prompts - joined, prompt_size), row = tokens + prompts;
   if (warp < USED_WARPS) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -58,10 +58,10 @@ DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int prompts
   for (int w = 0; w < USED_WARPS; w++)
     if (w < warp) group += warp_groups[w], row += warp_rows[w];
   if (threadIdx.x == EXPERTS - 1) *group_count = group;
-  for (int left = prompts; left > joined; left -= PROMPT_GROUP_TOKENS)
-    groups[group - needed - divide_up(left - joined, PROMPT_GROUP_TOKENS)] =
+  for (int left = prompts; left > joined; left -= prompt_size)
+    groups[group - needed - divide_up(left - joined, prompt_size)] =
         make_uint4(PROMPT_GROUP + threadIdx.x, (threadIdx.x + 1) * capacity - left,
-                   min(left, PROMPT_GROUP_TOKENS), row - tokens - left);
+                   min(left, prompt_size), row - tokens - left);
   for (int left = needed, done = 0; left > 0; left--) {
     const int step = size > 32 ? 16 : 8;
     const int even = left == 1 ? tokens - done : divide_up(tokens - done, left * step) * step;
