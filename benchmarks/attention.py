@@ -17,7 +17,7 @@ from redline.kernels.batch import Batch, KvPages
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import reference
-from redline.kernels.ops.attention.work import decode_width
+from redline.kernels.ops.attention.work import decode_width, group_tokens
 from redline.kernels.ops.rope.reference import rope_and_store
 from redline.kernels.selftest.inputs import Inputs
 from redline.spec.cost.floor import Cost
@@ -48,6 +48,7 @@ CASES = [
     *(Case(requests, 1, context) for context in (32768, 100_032) for requests in (1, 8)),
     *(Case(1, tokens, 100_032) for tokens in (4, 9)),
     Case(32, 1, 33_024, shared=32768),
+    Case(8, 4, 80_000, shared=14_976),
     Case(8, 1024, 1024),
     Case(1, 8192, 8192),
     Case(1, 2048, 32768),
@@ -99,8 +100,10 @@ def time_case(bench: KernelBenchmark, heads: Heads, case: Case, dtype: torch.dty
     tables.pages[1:, : shared // PAGE_TOKENS] = tables.pages[0, : shared // PAGE_TOKENS]
     spans = [(row, context - tokens, tokens) for row in range(requests)]
     kinds = (spans, []) if case.generates else ([], spans)
-    width = decode_width(kernels.runtime.card.sm_count, heads.kv)
-    batch = inputs.batch(tables, *kinds, heads.query // heads.kv, width, heads.kv)
+    card = kernels.runtime.card
+    width = decode_width(card.sm_count, heads.kv)
+    together = group_tokens(heads.dim, card.has_wgmma) if tokens > 1 or shared else 1
+    batch = inputs.batch(tables, *kinds, heads.query // heads.kv, width, heads.kv, together)
     keys = shared + requests * (context - shared)
     pairs = requests * tokens * (context - (tokens - 1) / 2)
     cost = Cost(

@@ -143,7 +143,8 @@ class LogitsIndices:
 class KvPages(NamedTuple):
     """One GQA layer's KV cache: [pages, kv heads, PAGE_TOKENS, head dim] in fp32, bf16 or e4m3.
 
-    e4m3 stores x / scale, clamped to ±448. The other types ignore the scales.
+    e4m3 stores x / scale, clamped to ±448. The other types ignore the scales. Keys and values may
+    be two halves of each page, except for the CPU's kernels and for prompts' attention.
     """
 
     keys: Tensor

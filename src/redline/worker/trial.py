@@ -61,7 +61,7 @@ class TrialModel:
         ranks: Ranks | None = None,
     ) -> None:
         self.rows, self.context = rows or _DECODE_ROWS, context
-        self._sm_count, self._inputs = kernels.runtime.card.sm_count, Inputs(kernels.device)
+        self._card, self._inputs = kernels.runtime.card, Inputs(kernels.device)
         ranks = ranks or first_alone(dataclasses.replace(layout or ParallelConfig(), pp=1))
         shape, longest = some_layers(shape, layers), max(context, MAX_NOMINAL_TOKENS)
         self.model = load_model(
@@ -107,7 +107,7 @@ class TrialModel:
         step = dataclasses.replace(
             Step.empty(), rows=rows, starts=starts, lengths=lengths, kinds=kinds, token_ids=ids
         )
-        layout = BatchLayout(tokens, BatchKind.of(step), self._sm_count, self.model, self._state)
+        layout = BatchLayout(tokens, BatchKind.of(step), self._card, self.model, self._state)
         words = np.zeros(layout.words, np.int32)
         layout.write(words, step, *decoded_last(step, StepInputs.of(step, self._state.pages)))
         return layout.view(self._inputs.ints(words))

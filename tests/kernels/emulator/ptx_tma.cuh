@@ -8,7 +8,7 @@
 
 struct TensorMap {
   const u32* words;
-  int rows, row_words, box_rows, box_words, swizzled;
+  int rows, row_words, box_rows, box_words, swizzled, transposed;
 };
 
 inline void copy_box(void* to, const TensorMap* map, int word, int row, u64* barrier, u64 = 0) {
@@ -17,11 +17,18 @@ inline void copy_box(void* to, const TensorMap* map, int word, int row, u64* bar
   require_aligned(to, map->swizzled ? 1024 : 128), require_aligned(map->words, 16);
   for (int r = 0; r < map->box_rows; r++)
     for (int w = 0; w < map->box_words; w++) {
-      const bool inside = row + r < map->rows && word + w < map->row_words;
+      const int from = row + (map->transposed ? r % 8 * 8 + r / 8 : r);
+      const bool inside = from < map->rows && word + w < map->row_words;
       ((u32*)to)[r * map->box_words + (map->swizzled ? w ^ r % 8 * 4 : w)] =
-          inside ? map->words[(size_t)(row + r) * map->row_words + word + w] : 0;
+          inside ? map->words[(size_t)from * map->row_words + word + w] : 0;
     }
   barrier_update(barrier, 0, -4 * map->box_rows * map->box_words);
+}
+
+inline void copy_transposed_box(void* to, const TensorMap* map, int word, int row, u64* barrier,
+                                u64) {
+  emulator::require(map->transposed && map->box_rows == 64 && row % 8 == 0, "not a transposed box");
+  copy_box(to, map, word, row, barrier);
 }
 
 inline void copy_boxes_to_pair(u8* to, int box_bytes, const TensorMap* map, int word, int row,

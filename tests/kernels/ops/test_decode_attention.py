@@ -12,7 +12,7 @@ from redline.kernels.ops.rope.reference import rope_and_store
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import BF16_ERROR, same_bits, worst_error
 from redline.spec.step import PAGE_TOKENS, unroll
-from tests.kernels.cards import H100, RTX_PRO
+from tests.kernels.cards import H100
 from tests.kernels.gpu_kernels import EMULATED, REAL, open_kernels
 from tests.kernels.test_gpu_builds import Recorder, report
 
@@ -43,10 +43,12 @@ def test_no_launch_choice_changes_a_bit(gpu, heads, dim, dtype, monkeypatch):
     rope, scale = inputs.rope(704, dim, normed=True, gated=True), dim**-0.5
     qkv = inputs.normal(5, 2 * heads + 2, dim)
     outputs = []
-    for width, ring_stages, chained in (1, 16, False), (9, 2, False), (5, 3, True):
+    grouped = (1, 1, True, 4), (5, 1, True, work.group_tokens(dim, gpu.runtime.card.has_wgmma))
+    launches = (1, 16, False, 1), (9, 2, False, 1), (5, 3, True, 1), *grouped[dim < 256 :]
+    for width, ring_stages, chained, together in launches:
         ring_bytes = ring_stages * (PAGE_TOKENS * dim * dtype.itemsize + 256)
         monkeypatch.setattr(launcher, "_RING_BYTES", ring_bytes)
-        batch = inputs.batch(tables, spans, [], heads, width)
+        batch = inputs.batch(tables, spans, [], heads, width, together=together)
         batch = replace(batch, work=replace(batch.work, chained=chained))
         outputs.append(gpu.gqa_attend(qkv.flatten(1), rope, cache, scale, batch))
     assert all(same_bits(output, outputs[0]) for output in outputs)
@@ -68,6 +70,11 @@ def test_a_cached_nan_poisons_only_its_request(gpu, dtype, pool):
     batch = inputs.batch(tables, [(0, 300, 1), (1, 300, 1)], [], 6, width=4)
     out = gpu.gqa_attend(inputs.normal(2, 14 * 64), rope, cache, 0.125, batch)
     assert out[0].isnan().all() and not out[1].isnan().any()
+
+
+def listed(batch):
+    """[items, 1 + places, 4]: each item's header, and then its tokens."""
+    return batch.work.decode[: int(batch.work.decode_count)].unflatten(1, (-1, 4))
 
 
 def attend_alone(gpu, inputs, qkv, rope, cache, batch):
@@ -96,13 +103,55 @@ def test_drafts_have_the_bits_of_single_tokens(gpu, heads, dim, spans, dtype):
     inputs, end = Inputs(gpu.device), max(start + length for _, start, length in spans)
     tables, rope = inputs.tables(len(spans), end), inputs.rope(end, dim, normed=True, gated=True)
     cache = stale_cache(inputs, tables, [start for _, start, _ in spans], 1, dim, dtype)
-    whole, divided = (inputs.batch(tables, spans, [], heads, width) for width in (1, 7))
-    divided_items = divided.work.decode[: int(divided.work.decode_count)]
-    assert divided_items[:, 3].max() > 1 and divided_items[:, 5].max() > 1
+    most = work.group_tokens(dim, gpu.runtime.card.has_wgmma)
+    whole, divided = (inputs.batch(tables, spans, [], heads, n, together=most) for n in (1, 7))
+    assert listed(whole)[:, 1:, 2].max() < 0 <= listed(divided)[:, 2:, 2].max()
     qkv = inputs.normal(len(whole.rows), (2 * heads + 2) * dim)
     outputs = [gpu.gqa_attend(qkv, rope, cache, 0.1, batch) for batch in (whole, divided)]
     alone = attend_alone(gpu, inputs, qkv, rope, cache, whole)
     assert alone.isfinite().all() and all(same_bits(output, alone) for output in outputs)
+
+
+@pytest.mark.slow
+@each_cache_type
+@pytest.mark.parametrize(
+    ("heads", "dim", "starts", "length", "width"),
+    [
+        (16, 256, [1100, 1088, 1215, 1300, 1150], 1, 4),
+        (4, 64, [1500, 4200, 1090, 6200], 2, 6),  # splits of three sizes, which end apart
+        (8, 128, [1100] * 9, 1, 1),
+    ],
+)
+def test_requests_that_share_a_prefix_have_the_bits_of_single_tokens(
+    gpu, heads, dim, starts, length, width, dtype, monkeypatch
+):
+    monkeypatch.setattr(work, "_SHARED_KEYS", 1)
+    inputs, end = Inputs(gpu.device), max(starts) + length
+    tables, rope = inputs.tables(len(starts), end), inputs.rope(end, dim, normed=True, gated=True)
+    tables.pages[1:, :17] = tables.pages[0, :17]
+    cache = stale_cache(inputs, tables, starts, 1, dim, dtype)
+    spans = [(row, start, length) for row, start in enumerate(starts)]
+    most = work.group_tokens(dim, gpu.runtime.card.has_wgmma)
+    batch = inputs.batch(tables, spans, [], heads, width, together=most)
+    assert (listed(batch)[:, 1:, 0] >= 0).sum(1).max() == min(most, len(batch.rows))
+    qkv = inputs.normal(len(batch.rows), (2 * heads + 2) * dim)
+    out = gpu.gqa_attend(qkv, rope, cache, 0.1, batch)
+    assert out.isfinite().all()
+    assert same_bits(out, attend_alone(gpu, inputs, qkv, rope, cache, batch))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [1, 3])
+def test_keys_and_values_may_share_their_pages(gpu, length):
+    inputs = Inputs(gpu.device)
+    tables, rope = inputs.tables(2, 320), inputs.rope(320, 64, normed=True, gated=True)
+    apart = inputs.cache(tables, 2, 64, torch.float8_e4m3fn)
+    both = torch.stack([pool.view(torch.uint8) for pool in apart[:2]], 1).view(apart.keys.dtype)
+    joined = apart._replace(keys=both[:, 0], values=both[:, 1])
+    batch = inputs.batch(tables, [(0, 300, length), (1, 70, length)], [], 3, 4, 2)
+    qkv = inputs.normal(2 * length, 16 * 64)
+    outputs = [gpu.gqa_attend(qkv, rope, cache, 0.1, batch) for cache in (apart, joined)]
+    assert same_bits(*outputs) and all(map(same_bits, apart[:2], joined[:2]))
 
 
 @pytest.mark.slow
@@ -129,35 +178,53 @@ def test_over_32_stored_splits_merge_as_in_one_block(gpu):
 
 @pytest.mark.slow
 @each_cache_type
-@pytest.mark.parametrize("card", [H100, RTX_PRO], ids=["sm_90", "sm_120"])
 @pytest.mark.parametrize("heads", [4, 16])
-def test_the_block_that_moves_registers_starts_with_all_of_them(card, heads, dtype):
+def test_the_block_that_moves_registers_starts_with_all_of_them(heads, dtype):
     """With fewer, setmaxnreg would wait for ever."""
-    inputs, runtime = Inputs(torch.device("cpu")), Recorder(card)
+    inputs, runtime = Inputs(torch.device("cpu")), Recorder(H100)
     tables, rope = inputs.tables(1, 64), inputs.rope(64, 256, normed=True, gated=True)
     qkv, cache = inputs.normal(4, (2 * heads + 2) * 256), inputs.cache(tables, 1, 256, dtype)
-    launcher.PagedAttention(runtime)(qkv, rope, cache, 0.1, inputs.batch(tables, [(0, 9, 4)], []))
-    [kernel] = [each for each in runtime.shared if each.name == "decode"]
-    assert kernel.threads == 384 and "Used 168 registers" in report(kernel, card.capability)
+    batch = inputs.batch(tables, [(0, 9, 4)], [], together=8)
+    launcher.PagedAttention(runtime)(qkv, rope, cache, 0.1, batch)
+    [kernel] = [each for each in runtime.shared if each.name == "decode_group"]
+    text = report(kernel, H100.capability)
+    assert kernel.threads == 384 and "Used 168 registers" in text and "Performance" not in text
 
 
-def plan(contexts, lengths, width=66, most_splits=64):
-    """The work list for requests whose last `lengths` tokens are new."""
+def page_table(contexts, prefixes):
+    """A row's first `prefixes[row]` keys are in the same pages as those of every other row."""
+    columns = np.arange(max(contexts) // PAGE_TOKENS + 1, dtype=np.int32)
+    own = columns + len(columns) * np.arange(1, len(contexts) + 1, dtype=np.int32)[:, None]
+    return np.where(columns < np.reshape(prefixes, (-1, 1)) // PAGE_TOKENS, columns, own)
+
+
+def plan(contexts, lengths, width=66, most_splits=64, together=8, pages=None):
+    """The work list for requests whose last `lengths` tokens are new, in the form of `listed`."""
     contexts, lengths = np.broadcast_arrays(np.int32(contexts), np.int32(lengths))
     rows, offsets = unroll(lengths)
     starts, tokens = (contexts - lengths)[rows], np.arange(len(rows), dtype=np.int32)
-    return work.decode_items(tokens, rows, starts + offsets, starts, width, most_splits, True)
+    sizes = width, most_splits, together, pages
+    return work.decode_items(tokens, rows, starts + offsets, starts, *sizes).reshape(
+        -1, 1 + together, 4
+    )
 
 
-def busiest_block(items, width=66, most_splits=64):
-    """The most keys that a block reads, with items dealt back and forth."""
-    loads = np.zeros(width)
-    for index, (_, _, position, tokens, piece, pieces, *_) in enumerate(items):
-        size = work.split_tokens(position + tokens - 1, most_splits)
-        splits, (turn, block) = (position + tokens - 1) // size + 1, divmod(index, width)
-        begin, end = (splits * each // pieces * size for each in (piece, piece + 1))
-        loads[~block if turn % 2 else block] += min(end, position + tokens) - begin
-    return loads.max()
+def keys_taken(items, most_splits=64):
+    """[items, places] each: the range of keys that the kernels give to a token."""
+    positions = items[:, 1:, 1].astype(np.int64)
+    sizes = work.split_tokens(positions, most_splits)
+    begins, ends = (items[:, :1, column] // sizes * sizes for column in (1, 2))
+    ends = np.minimum(ends, positions + 1)
+    taken = (items[:, 1:, 0] >= 0) & (begins < ends)
+    return np.where(taken, begins, work.NO_END), np.where(taken, ends, 0)
+
+
+def keys_by_block(items, width=66):
+    """The keys that each block reads, with items dealt back and forth."""
+    begins, ends = keys_taken(items)
+    turns, blocks = np.divmod(np.arange(len(items)), width)
+    keys = np.maximum(ends.max(1) - begins.min(1), 0)
+    return np.bincount(np.where(turns % 2, width - 1 - blocks, blocks), keys)
 
 
 @pytest.mark.parametrize("lengths", [1, 4])
@@ -167,30 +234,58 @@ def busiest_block(items, width=66, most_splits=64):
     ids=["one", "eight", "twelve", "mixed"],
 )
 def test_long_contexts_are_read_once_and_evenly(contexts, lengths):
-    items = plan(contexts, lengths)
-    assert (items[:, 3] == lengths).all()
-    assert busiest_block(items) < 1.2 * sum(contexts) / 66
+    keys = keys_by_block(plan(contexts, lengths))
+    assert keys.sum() == sum(contexts) and keys.max() < 1.2 * sum(contexts) / 66
 
 
-def test_requests_start_on_a_shared_prefix_together():
-    items = plan(np.arange(32) * 5 + 33_000, 1)
-    assert len(items) <= 66 and sorted(items[items[:, 4] == 0, 1]) == [*range(32)]
+@pytest.mark.parametrize("lengths", [1, 4])
+def test_a_shared_prefix_is_read_once_for_eight_tokens(lengths):
+    contexts = np.arange(32) * 5 + 33_000
+    keys = keys_by_block(plan(contexts, lengths, pages=page_table(contexts, 32_000)))
+    assert keys.sum() < 4 * lengths * 32_000 + 32 * 2000 and keys.max() < 1.4 * keys.sum() / 66
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_a_list_covers_each_token_once_within_the_workspace(seed):
+def test_only_pages_that_are_cached_and_equal_count_as_shared():
+    pages, rows = page_table([40_000] * 5, [20_000, 0, 30_000, 30_000, 30_000]), np.arange(5)
+    pages[4, 100] = 10**6
+    order, common = work.shared_prefixes(pages, rows, np.int32([40_000] * 3 + [25_000, 40_000]))
+    for before, row, keys in zip(order, order[1:], common[1:], strict=False):
+        equal = np.append(pages[before] == pages[row], False).argmin() * PAGE_TOKENS
+        assert keys == min(equal, 24_960 if 3 in (before, row) else equal)
+    assert np.count_nonzero(common) == 3
+    assert work.shared_prefixes(pages, rows[:2], np.int32([40_000] * 2)) is None
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_list_covers_each_split_once_within_the_workspace(seed):
     random = np.random.default_rng(seed)
     requests, width = random.choice([1, 3, 20, 300]), random.choice([1, 16, 66, 188])
     lengths = random.integers(1, random.choice([2, 5, 18]), requests)
     contexts = lengths + random.integers(random.choice([300, 5000, 260_000]), size=requests)
-    items, total = plan(contexts, lengths, width, random.choice([32, 64, 128])), lengths.sum()
+    pages = page_table(contexts, random.choice([0, 1500, 15_000, 10**6], requests))
+    most, together, total = random.choice([32, 64, 128]), random.choice([1, 4, 8]), lengths.sum()
+    items = plan(contexts, lengths, width, most, together, pages)
     assert len(items) <= work.max_decode_items(total)
-    shares, slots = np.zeros(total), np.zeros(work.max_partials(total), int)
-    for token, _, _, tokens, _, pieces, *_ in items:
-        shares[token : token + tokens] += 1 / pieces
-    assert np.allclose(shares, 1) and len(np.unique(items[:, [0, 4]], axis=0)) == len(items)
-    merged = items[items[items[:, -1] >= 0, -1]]
-    assert sorted(merged[:, 0]) == sorted({*items[items[:, 5] > 1, 0]})
-    for _, _, _, tokens, _, _, first, each, *_ in merged:
-        slots[np.arange(first, first + tokens * each)] += 1
-    assert slots.max() <= 1
+
+    rows, offsets = unroll(lengths)
+    positions = np.maximum((contexts - lengths)[rows] - random.integers(2) * 17, 0) + offsets
+    tokens, first_slots = items[:, 1:, 0], items[:, 1:, 2]
+    items[:, 1:, 1] = positions[tokens]  # as when drafts were rejected
+    begins, ends = keys_taken(items, most)
+    entries, places = np.nonzero(ends)
+    owners, begins, ends = (each[entries, places] for each in (tokens, begins, ends))
+    order = np.lexsort((begins, owners))
+    starts = np.diff(owners[order], prepend=-1) > 0
+    assert (begins[order] == np.where(starts, 0, np.roll(ends[order], 1))).all()
+    assert (ends[order][np.roll(starts, -1)] == positions + 1).all()
+    for row, own, end in {*zip(items[entries, 0, 0], rows[owners], ends, strict=True)}:
+        assert (pages[row] == pages[own])[: -(-end // PAGE_TOKENS)].all()
+
+    records = items[:, 1:].reshape(-1, 4)
+    merged = records[records[: np.append(records[:, 3], -1).argmin(), 3]]
+    assert sorted(merged[:, 0]) == sorted({*tokens[first_slots >= 0]})
+    assert (np.bincount(tokens[(first_slots < 0) & (tokens >= 0)]) <= 1).all()
+    splits = merged[:, 1] // work.split_tokens(merged[:, 1], most) + 1
+    index, split = unroll(splits)
+    slots = merged[index, 2] + split
+    assert len({*slots}) == len(slots) and slots.max(initial=0) < work.max_partials(total)

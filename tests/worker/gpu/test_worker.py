@@ -2,7 +2,10 @@ import json
 
 import numpy as np
 import pytest
+import torch
+from msgspec.structs import replace
 
+from redline.kernels.ops.attention import work
 from redline.models.load import load_model
 from redline.spec.buckets import buckets
 from redline.spec.errors import EngineError
@@ -132,3 +135,52 @@ def test_buckets_cover_every_size_with_little_padding(largest):
     sizes = buckets(largest)
     assert sizes == sorted(set(sizes)) and sizes[-1] == largest
     assert all(min(b for b in sizes if b >= n) < 2 * n for n in range(1, largest + 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("name", ["emulated", *REAL[:1]])
+def test_requests_that_share_pages_decode_as_they_do_alone(
+    name, drafts, tiny_model, pytestconfig, monkeypatch
+):
+    for setting, value in ("_SHARED_PAGES", 4), ("_SHARED_KEYS", 1), ("_PROBES", np.array([3])):
+        monkeypatch.setattr(work, setting, value)
+    grouped, with_prefixes = [], work._with_prefixes
+    monkeypatch.setattr(work, "_with_prefixes", lambda *a: grouped.append(1) or with_prefixes(*a))
+    folder, kernels = tiny_model("qwen3_moe"), open_kernels(name, pytestconfig)
+    shape = replace(read_shape(folder), drafts=drafts)
+    config = WorkerConfig(
+        folder=folder,
+        shape=shape,
+        device=str(kernels.device),
+        cache_dtype="bfloat16",
+        rows=2,
+        pages=6,
+        context=320,
+        step_tokens=16,
+        graph_rows=2 * (kernels.device.type == "cuda"),
+    )
+    worker = NanCacheWorker(config, load_model(folder, shape, kernels, context=320), Phases())
+    worker.page_pools[0].view(torch.bfloat16).normal_()
+    sampling = Sampling(temperature=0, logit_bias=((7, 6),))
+
+    def run(rows):
+        """Unless every draft is accepted, the second step is planned past its true position."""
+        for row in rows:
+            pages = [(row, index, index + row * (index == 4)) for index in range(5)]
+            prompt = (row, 256, PREFILL, [7] * (5 + row))
+            worker.submit(
+                step([prompt], [(4 + row, SAMPLE)], pages, [Admission(row, 261 + row, sampling)])
+            )
+            worker.collect()
+        results, length = [], 1 + drafts
+        for start in 261, 261 + length:
+            spans = [(row, start + row, DECODE, [FEEDBACK] * length) for row in rows]
+            worker.submit(step(spans, [(i, SAMPLE) for i in range(len(rows) * length)]))
+            result = worker.collect()
+            results.append(np.where(result.tokens >= 0, result.logprobs, 1).reshape(len(rows), -1))
+        return np.hstack(results)
+
+    alone = np.vstack([run([0]), run([1])])
+    assert not grouped and np.array_equal(run([0, 1]), alone) and len(grouped) == 2
+    assert (alone[:, 0] < 0).all()

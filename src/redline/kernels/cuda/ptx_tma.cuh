@@ -23,6 +23,16 @@ DEVICE void copy_box(void* to, const TensorMap* map, int word, int row, u64* bar
       : "memory");
 }
 
+// The same for a box of 64 rows from a multiple of eight, whose row 8 a + b lands in row 8 b + a.
+DEVICE void copy_transposed_box(void* to, const TensorMap* map, int word, int row, u64* barrier,
+                                u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(map), "r"(word), "r"(row >> 3), "r"(0), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
 // Gives both blocks of a cluster two boxes, which are `box_rows` rows apart and land `box_bytes`
 // apart. Both blocks call this with the same arguments, and each reads one box from L2.
 DEVICE void copy_boxes_to_pair(u8* to, int box_bytes, const TensorMap* map, int word, int row,

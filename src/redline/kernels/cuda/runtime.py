@@ -25,6 +25,7 @@ class TensorMap:
     box_rows: int
     box_words: int
     swizzled: bool  # whether a box lands in the layout of `swizzled` in ring.cuh
+    transposed: bool = False  # whether it is for `copy_transposed_box` in ptx_tma.cuh
 
     @classmethod
     def of(
@@ -160,14 +161,18 @@ class Runtime:
 @functools.lru_cache(4096)
 def _encoded(described: TensorMap) -> Any:
     swizzles = driver.CUtensorMapSwizzle
+    row_bytes = 4 * described.row_words
+    sizes, strides, box = [described.rows], [row_bytes], [described.box_rows]
+    if described.transposed:
+        sizes, strides, box = [described.rows // 8, 8], [8 * row_bytes, row_bytes], [8, 8]
     result = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
-        2,
+        1 + len(sizes),
         described.address,
-        [driver.cuuint64_t(described.row_words), driver.cuuint64_t(described.rows)],
-        [driver.cuuint64_t(4 * described.row_words)],
-        [driver.cuuint32_t(described.box_words), driver.cuuint32_t(described.box_rows)],
-        [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+        [*map(driver.cuuint64_t, [described.row_words, *sizes])],
+        [*map(driver.cuuint64_t, strides)],
+        [*map(driver.cuuint32_t, [described.box_words, *box])],
+        [driver.cuuint32_t(1)] * (1 + len(sizes)),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         swizzles.CU_TENSOR_MAP_SWIZZLE_128B
         if described.swizzled

@@ -137,26 +137,28 @@ class Inputs:
         group: int = 1,
         width: int = 1,
         kv_heads: int = 1,
+        together: int | None = None,
     ) -> Batch:
-        """A batch of these spans. `ops/attention/work.py` explains `group` and `width`."""
+        """A batch of these spans. `ops/attention/work.py` explains the other arguments."""
         spans = np.array([*generated, *prompts], np.int32)
         owners, offsets = unroll(spans[:, 2])
         rows, positions = spans[owners, 0], spans[owners, 1] + offsets
         first_prompt = sum(length for _, _, length in generated)
         settled = spans[owners[:first_prompt], 1]
         tokens = np.arange(first_prompt, dtype=np.int32)
-        sizes = width, work.max_splits(kv_heads), True
+        decoding = not prompts and len(rows) == len(generated)
+        together = together or (1 if decoding else 4)
+        sizes = width, work.max_splits(kv_heads), together, tables.pages.cpu().numpy()
         decode = work.decode_items(tokens, rows[tokens], positions[tokens], settled, *sizes)
         prompt_rows, starts, lengths = spans[len(generated) :].T
         firsts = first_prompt + np.cumsum(lengths, dtype=np.int32) - lengths
         prefill = work.prefill_items(firsts, prompt_rows, starts, lengths, group)
-        decoding = not prompts and len(rows) == len(generated)
         lists = AttentionWork(
-            self.ints(np.resize(decode, (work.max_decode_items(len(rows)), work.DECODE_WORDS))),
+            self.ints(np.resize(decode, (work.max_decode_items(len(rows)), decode.shape[1]))),
             self.ints([len(decode)]),
             self.ints(prefill) if prompts else None,
             self.ints([len(prefill)]),
-            chained=not decoding,
+            chained=together > 1 or not decoding,
         )
         row_ids, at = self.ints(rows), self.ints(positions)
         slots = tables.pages[row_ids, at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS

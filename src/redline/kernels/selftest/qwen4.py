@@ -156,7 +156,7 @@ def _picked_batch(
     parts = columns[:, : len(generated)], columns[:, len(generated) :]
     decode, prefill = work.picked_lists(*parts, budget, _BLOCK, _GROUP, width)
     lists = AttentionWork(
-        inputs.ints(np.resize(decode, (work.max_decode_items(len(batch.rows)), work.DECODE_WORDS))),
+        inputs.ints(np.resize(decode, (work.max_decode_items(len(batch.rows)), decode.shape[1]))),
         inputs.ints([len(decode)]),
         inputs.ints(prefill) if len(prefill) else None,
         inputs.ints([len(prefill)]),

@@ -1,5 +1,6 @@
 """Checks the kernels of speculation against plain Python, in a step without a model."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -100,13 +101,15 @@ def _describes(batch: Batch, ids: list[int], rows: list[int], positions: list[in
     columns = batch.token_ids, batch.rows, batch.positions, batch.slots
     found = [column[: int(batch.count)].tolist() for column in columns]
     wanted = [*zip(range(len(ids)), rows, positions, strict=True)]
-    items = batch.work.decode[: int(batch.work.decode_count)].tolist()
-    listed = [
-        (token + member, row, position + member, piece, pieces)
-        for token, row, position, members, piece, pieces, *_ in items
-        for member in range(members)
-    ]
-    counts = {each[:3]: each[4] for each in listed}
-    whole = [(*each, piece, counts[each]) for each in counts for piece in range(counts[each])]
-    covered = sorted(counts) == wanted and sorted(listed) == sorted(whole)
+    ranges = defaultdict[tuple[int, int, int], list[int]](list)
+    for (row, *keys, _), *tokens in (
+        batch.work.decode[: int(batch.work.decode_count)].unflatten(1, (-1, 4)).tolist()
+    ):
+        for token, position, *_ in tokens:
+            if token >= 0:
+                ranges[token, row, position] += keys
+    edges = [sorted(each) for each in ranges.values()]
+    covered = sorted(ranges) == wanted and all(
+        (each[0], each[1:-1:2], each[-1]) == (0, each[2::2], work.NO_END) for each in edges
+    )
     return found == [ids, rows, positions, slots] and covered

@@ -39,8 +39,9 @@ class Bucket(NamedTuple):
     tokens: int
     spans: int
     has_prompts: bool
-    chained: bool  # a token may attend to another of the same step
+    chained: bool  # tokens may attend to others of the same step, and share their reads
     sm_count: int
+    has_wgmma: bool
     only_reads: bool = False  # of the last layer's output, only the reads' rows are used
 
 
@@ -61,6 +62,7 @@ class StepSpans(NamedTuple):
     prompts: Spans
     snapshots: Sequence[tuple[int, int, int]]  # a row, the tokens before it, and its state table
     reads: Ints  # indices into the batch
+    pages: Ints  # the host's copy of `Tables.pages`
 
 
 # Gives a list's items and their count on the device. A list that the bucket lacks has no items.
@@ -89,6 +91,7 @@ class AttentionLayer:
     after `cache_view` are called on one layer of each kind, on behalf of all its layers.
     """
 
+    groups_prefixes = False  # whether `finds_prefixes` can be true
     is_last = False  # the `Decoder` sets it on its last layer
     shared_picks = 0  # if not 0, an MTP head's layer also takes `SharedPicks` of this width
 
@@ -113,6 +116,10 @@ class AttentionLayer:
 
     def work_lists(self, bucket: Bucket, memory: CacheMemory) -> WorkLists | None:
         return None
+
+    def finds_prefixes(self, memory: CacheMemory, pages: Ints, rows: Ints, starts: Ints) -> bool:
+        """Whether these decoding rows share so many pages that a `chained` bucket is faster."""
+        return False
 
     def draft_items(self, bucket: int, sm_count: int, rows: Ints, reach: Ints) -> Ints | None:
         """The GPU's decode list for an MTP head's passes, in which no row goes beyond `reach`."""

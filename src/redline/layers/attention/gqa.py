@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from redline.kernels.batch import AttentionWork, Batch, BlockOutput, KvPages
@@ -19,6 +20,8 @@ from redline.spec.step import PAGE_TOKENS, Ints, unroll
 
 class Gqa(AttentionLayer):
     """Two GEMMs around one kernel, which also does the head norms, rope and the cache write."""
+
+    groups_prefixes = True
 
     def __init__(self, spec: GqaSpec, weights: Loaded, kernels: Kernels) -> None:
         kernels.prepare("gqa")
@@ -43,12 +46,23 @@ class Gqa(AttentionLayer):
 
     def cache_view(self, memory: CacheMemory, placed: LayerCache) -> KvPages:
         _, kv_heads, dim = self._heads
-        planes = memory.chunks[placed.first_plane :][:2].view(memory.dtype)
+        planes = memory.chunks[placed.first_plane :][: len(placed.planes)]
+        if len(planes) == 1:  # see `GqaSpec.is_rounded`
+            planes = planes[0].view(torch.float8_e4m3fn).unflatten(1, (2, -1)).transpose(0, 1)
+        else:
+            planes = planes.view(memory.dtype)
         keys, values = planes.unflatten(2, (kv_heads, PAGE_TOKENS, dim))
         return KvPages(keys, values, *self._kv_scales)
 
     def work_lists(self, bucket: Bucket, memory: CacheMemory) -> "GqaLists":
-        return GqaLists(bucket, *self._heads)
+        heads, kv_heads, dim = self._heads
+        together = work.group_tokens(dim, bucket.has_wgmma) if bucket.chained else 1
+        return GqaLists(bucket, heads, kv_heads, together)
+
+    def finds_prefixes(self, memory: CacheMemory, pages: Ints, rows: Ints, starts: Ints) -> bool:
+        return self.groups_prefixes and work.grouping_pays(
+            pages, rows, starts, memory.dtype.itemsize
+        )
 
     def draft_items(self, bucket: int, sm_count: int, rows: Ints, reach: Ints) -> Ints:
         kv_heads, tokens = self._heads[1], np.arange(len(rows), dtype=np.int32)
@@ -59,11 +73,11 @@ class Gqa(AttentionLayer):
 class GqaLists:
     """Generated tokens go to the decode kernel, and prompt tokens to the prefill kernel."""
 
-    def __init__(self, bucket: Bucket, heads: int, kv_heads: int, head_dim: int) -> None:
+    def __init__(self, bucket: Bucket, heads: int, kv_heads: int, together: int) -> None:
         self._group, self._chained = heads // kv_heads, bucket.chained
         self._width = work.decode_width(bucket.sm_count, kv_heads)
-        self._splits = work.max_splits(kv_heads)
-        self.sizes = {"decode": (work.max_decode_items(bucket.tokens), work.DECODE_WORDS)}
+        self._splits, self._together = work.max_splits(kv_heads), together
+        self.sizes = {"decode": (work.max_decode_items(bucket.tokens), work.decode_words(together))}
         if bucket.has_prompts:
             most = work.max_prefill_items(bucket.tokens, bucket.spans, self._group)
             self.sizes["prefill"] = most, work.PREFILL_WORDS
@@ -76,8 +90,8 @@ class GqaLists:
         # A replayed token may read what this very step writes, for its own row or a shared prefix.
         cached = np.where(spans.decoding, starts, 0)[owners]
         tokens = firsts[owners] + offsets, rows[owners], starts[owners] + offsets
-        sizes = self._width, self._splits, self._chained
-        lists = {"decode": work.decode_items(*tokens, cached, *sizes)}
+        sizes = self._width, self._splits, self._together
+        lists = {"decode": work.decode_items(*tokens, cached, *sizes, pages=spans.pages)}
         if "prefill" in self.sizes:
             lists["prefill"] = work.prefill_items(*spans.prompts, self._group)
         if "last_prefill" in self.sizes:

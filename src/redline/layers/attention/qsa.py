@@ -28,6 +28,8 @@ class QsaCache(NamedTuple):
 class Qsa(Gqa):
     """The indexer's heads are rotated before `index_topk`, which so gets no rope of its own."""
 
+    groups_prefixes = False
+
     def __init__(self, spec: QsaSpec, weights: Loaded, kernels: Kernels) -> None:
         super().__init__(spec, weights, kernels)
         kernels.prepare("block_index", "indexer")
@@ -84,7 +86,7 @@ class Qsa(Gqa):
 class _QsaLists(GqaLists):
     def __init__(self, bucket: Bucket, spec: QsaSpec) -> None:
         bucket = bucket._replace(only_reads=False)
-        super().__init__(bucket, spec.own_heads, spec.own_kv_heads, spec.head_dim)
+        super().__init__(bucket, spec.own_heads, spec.own_kv_heads, 1)
         self._spec = spec
 
     def build(self, spans: StepSpans) -> dict[str, Ints]:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from redline.kernels.batch import AttentionWork, Batch, LogitsIndices
+from redline.kernels.cuda.runtime import Card
 from redline.layers.attention.base import Bucket, Spans, StepSpans
 from redline.models.decoder import Decoder
 from redline.spec.step import Ints, SpanKind, Step
@@ -47,7 +48,7 @@ class BatchKind(Enum):
     """What a step may contain. Each kind includes those before it, and needs more launches."""
 
     DECODE = 0  # one generated token for each request
-    DRAFTS = 1  # drafts too
+    DRAFTS = 1  # drafts too, or requests whose attention shares the reads of a prefix
     PROMPTS = 2  # prompt tokens, or generated tokens that are replayed after a preemption
 
     @classmethod
@@ -76,7 +77,7 @@ class BatchLayout:
         self,
         tokens: int,
         kind: BatchKind,
-        sm_count: int,
+        card: Card,
         model: Decoder,
         state: DeviceState,
         *,
@@ -84,7 +85,8 @@ class BatchLayout:
     ) -> None:
         self.spans, self._state = min(tokens, len(state.pages)), state
         prompts, chained = kind == BatchKind.PROMPTS, kind != BatchKind.DECODE
-        self._bucket = Bucket(tokens, self.spans, prompts, chained, sm_count, only_reads)
+        gpu = card.sm_count, card.has_wgmma
+        self._bucket = Bucket(tokens, self.spans, prompts, chained, *gpu, only_reads)
         by_kind = (each.work_lists(self._bucket, state.memory) for each in model.attention_kinds)
         self._work_lists = list(filter(None, by_kind))
         sizes = [size for lists in self._work_lists for size in lists.sizes.items()]
@@ -136,6 +138,7 @@ class BatchLayout:
             Spans(*(column[count:] for column in columns)),
             self._state.snapshot_tables(step),
             inputs.reads[0],
+            self._state.pages,
         )
         for lists in self._work_lists:
             for name, items in lists.build(spans).items():

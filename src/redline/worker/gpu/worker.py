@@ -81,14 +81,12 @@ class GpuWorker(Worker):
         )
         sizes = {
             kind: _token_buckets(config, kind, most)
-            for kind, most in _most_tokens(config, config.rows, True).items()
+            for kind, most in _most_tokens(config, model, config.rows, True).items()
         }
         # A draft head, like the next stage of a pipeline, takes every token's hidden state.
         only_reads = self._samples_tokens and not shape.uses_draft_head
         self._layouts = {
-            (kind, size): BatchLayout(
-                size, kind, card.sm_count, model, state, only_reads=only_reads
-            )
+            (kind, size): BatchLayout(size, kind, card, model, state, only_reads=only_reads)
             for kind in BatchKind
             for size in sizes[kind]
         }
@@ -116,22 +114,23 @@ class GpuWorker(Worker):
 
         stats, has_gloo = model.ranks.tensor.stats, model.ranks.has_gloo
         with kernels.runtime.dry_run():
-            for each in self._passes(_most_tokens(config, config.rows, True)):
+            for each in self._passes(_most_tokens(config, model, config.rows, True)):
                 calls = stats.library_calls
                 each.run()
                 each.can_be_graph = not has_gloo or stats.library_calls == calls
         kernels.runtime.seal()
         phases.end("kernels")
 
-        graphed = _most_tokens(config, config.graph_rows, config.prefill_graphs)
+        graphed = _most_tokens(config, model, config.graph_rows, config.prefill_graphs)
         passes = [each for each in self._passes(graphed) if each.can_be_graph]
         self.graph_bytes = capture(passes) if any(graphed.values()) else 0
         self.graph_buckets = tuple(p.size for p in self._forwards[BatchKind.DECODE] if p.graphed)
         phases.end("graphs")
 
     def submit(self, step: Step) -> None:
-        state, speculation, kind = self._state, self._speculation, BatchKind.of(step)
+        state, speculation = self._state, self._speculation
         state.update(step)
+        kind = self._kind_for(step)
         inputs, firsts = decoded_last(step, StepInputs.of(step, state.pages))
         forward = self._forwards[kind].covering(step.padding.tokens)
         layout = self._layouts[kind, forward.size]
@@ -160,6 +159,14 @@ class GpuWorker(Worker):
         forward.run()
         finish = partial(self._finish, step, inputs, kind, forward, began, draft_slots)
         self._paused = _Paused(step, row_states, finish)
+
+    def _kind_for(self, step: Step) -> BatchKind:
+        kind, state = BatchKind.of(step), self._state
+        if kind != BatchKind.DECODE or step.padding.tokens > MAX_DRAFTING_ROWS:
+            return kind
+        spans = state.memory, state.pages, step.rows, step.starts
+        shares = any(each.finds_prefixes(*spans) for each in self._model.attention_kinds)
+        return BatchKind.DRAFTS if shares else kind
 
     def drafts(self) -> Ints:
         assert self._paused is not None
@@ -289,11 +296,14 @@ class GpuWorker(Worker):
         return torch.empty(words, dtype=torch.int32, pin_memory=self._on_gpu)
 
 
-def _most_tokens(config: WorkerConfig, rows: int, prompts: bool) -> dict[BatchKind, int]:
+def _most_tokens(
+    config: WorkerConfig, model: Decoder, rows: int, prompts: bool
+) -> dict[BatchKind, int]:
     drafts = config.shape.drafts
+    chains = drafts or (rows > 1 and any(each.groups_prefixes for each in model.attention_kinds))
     return {
         BatchKind.DECODE: rows,
-        BatchKind.DRAFTS: min(rows, MAX_DRAFTING_ROWS) * (1 + drafts) if drafts else 0,
+        BatchKind.DRAFTS: min(rows, MAX_DRAFTING_ROWS) * (1 + drafts) if chains else 0,
         BatchKind.PROMPTS: config.step_tokens if prompts else 0,
     }
 

@@ -1,5 +1,6 @@
 // What the GQA kernels share: the paged KV cache and the QKV input. The cache is
-// [page, KV_HEADS, PAGE_TOKENS, HEAD_DIM], in bf16 or, with FP8_CACHE, in e4m3.
+// [page, KV_HEADS, PAGE_TOKENS, HEAD_DIM], in bf16 or, with FP8_CACHE, in e4m3. If SPACED is
+// defined, each page of keys is followed by that page of values.
 #pragma once
 #include "common.cuh"
 
@@ -12,6 +13,9 @@ typedef uint4 Cached;
 constexpr int CHUNKS = HEAD_DIM / 8;  // chunks in one key or value
 
 DEVICE size_t cache_index(int page, int head, int offset) {
+#if SPACED
+  page *= 2;
+#endif
   return (((size_t)page * KV_HEADS + head) * PAGE_TOKENS + offset) * CHUNKS;
 }
 

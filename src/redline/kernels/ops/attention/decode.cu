@@ -1,12 +1,12 @@
 // GQA decode attention, split along the keys as in Flash-Decoding. A block reads each page once for
-// all the query heads of a KV head, and for up to TOKENS consecutive tokens of a request.
+// all of one token's query heads of a KV head. decode_group.cu takes several tokens at once.
 //
 // The warps form a pipeline. One streams pages into a ring (decode_loads.cuh), four turn keys into
 // softmax weights (decode_scores.cuh), and the others add up the values (decode_values.cuh). A
 // block that has all of a token's splits merges them. Otherwise it stores its splits for
 // merge_partials.cu.
 //
-//   MAX_SPLITS, TOKENS, PICKS, and the heads' sizes  see decode_splits.cuh
+//   MAX_SPLITS, TOKENS, PICKS, and the heads' sizes  see decode_splits.cuh; TOKENS is 1
 //   FUSED_ROPE  whether this kernel applies the norms and rope, and caches the token's own key and
 //               value. If a token may attend to another of the step, rope.cu does that first
 //   NORM, ROTATED  see rope.cuh
@@ -16,17 +16,10 @@
 #include "decode_values.cuh"
 
 constexpr int LOADING_WARP = SCORE_WARPS + VALUE_WARPS;
-// Four tokens with heads of 256 need more than a thread's share of the registers, which only whole
-// warp groups can hand over. So the loading warp then has three idle ones beside it.
-#if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ / 100 == 12
-constexpr bool MOVES_REGISTERS = TOKENS * STRIPS > 4;
-#else
-constexpr bool MOVES_REGISTERS = false;
-#endif
 
-// For one token, the bound keeps a thread to 128 registers, so that the block can share its SM with
-// the GEMMs before and after it.
-KERNEL(TOKENS == 1 ? 512 : 384, 1)
+// The bound keeps a thread to 128 registers, so that the block can share its SM with the GEMMs
+// before and after it.
+KERNEL(512, 1)
 decode(const u16* qkv, const float* query_norm, const float* key_norm, const float* rotations,
        float eps, float inverse_key_scale, float inverse_value_scale, const void* images,
        const uint4* queries, const int* picks, Cached* keys, Cached* values, const int* page_table,
@@ -44,9 +37,7 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
   pipeline.init();
   auto for_each = [&](auto run) { for_each_decode_item(list, entries, first_entry, run); };
   const int warp = warp_index();
-  if (warp >= LOADING_WARP) {
-    if constexpr (MOVES_REGISTERS) shrink_registers<40>();
-    if (warp > LOADING_WARP) return;
+  if (warp == LOADING_WARP) {
     Loader loader(pipeline, keys, values);
     for_each([&](const Item& item) {
       const int* pages = page_table + (size_t)item.row * pages_per_row;
@@ -58,10 +49,8 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     });
     if (blockIdx.x == 0) pdl_wait();
   } else if (warp < SCORE_WARPS) {
-    if constexpr (MOVES_REGISTERS) grow_registers<232>();
     for_each([&](const Item& item) { score_item(pipeline, item, arguments); });
   } else {
-    if constexpr (MOVES_REGISTERS) grow_registers<232>();
     for_each([&](const Item& item) { sum_item(pipeline, item, arguments); });
   }
 }

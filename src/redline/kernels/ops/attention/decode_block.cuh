@@ -2,11 +2,8 @@
 #pragma once
 #include "ring.cuh"
 #include "rope.cuh"
-#include "decode_splits.cuh"
+#include "decode_math.cuh"
 
-constexpr int GROUP = HEADS / KV_HEADS;
-// The rows of an mma are one token's query heads. Lane 4 g + t has head g of each eight.
-constexpr int OCTETS = (GROUP + 7) / 8;
 // A value warp owns STRIPS strips of 32 dimensions.
 constexpr int STRIPS = HEAD_DIM == 256 ? 2 : 1;
 constexpr int SCORE_WARPS = 4, VALUE_WARPS = HEAD_DIM / 32 / STRIPS;
@@ -22,26 +19,7 @@ DEVICE int row_offset(u32 key) {
   return key / PIECE_ROWS * PIECE_BYTES + key % PIECE_ROWS * ROW_BYTES;
 }
 
-// The key, within a page, in a column of one of the page's eight tiles of scores. The columns whose
-// lanes read together lie in different pieces.
-DEVICE int key_in(int tile, u32 column) {
-  return column % 2 * 32 + column / 2 % 2 * 16 + column / 4 * 8 + tile;
-}
-
-// Lanes past the group's end repeat its last head, and write nothing.
-DEVICE bool has_head(int octet) { return 8 * octet + threadIdx.x % 32 / 4 < GROUP; }
-DEVICE int my_head(int octet) { return min(8 * octet + (int)threadIdx.x % 32 / 4, GROUP - 1); }
-
-// With an FP8 cache the mmas take fp16, to which one instruction widens two cached numbers.
-DEVICE void multiply(float* c, const u32* a, u32 b0, u32 b1) {
-  FP8_CACHE ? mma_fp16(c, a, b0, b1) : mma(c, a, b0, b1);
-}
-
-DEVICE u32 to_operands(float low, float high) {
-  return FP8_CACHE ? to_fp16x2(low, high) : to_bf16x2(low, high);
-}
-
-// What the score warps pass to the value warps for one token and one page.
+// What the score warps pass to the value warps for one page.
 struct Weights {
   uint4 operands[4][32];  // by slice of 16 keys and by lane: the A operand of the values' mma
   // By query head. `kept` rescales the split's earlier sums. The others are set at a split's last
@@ -55,11 +33,11 @@ struct Weights {
 
 // This follows the stages in shared memory, and the barriers follow it.
 struct Exchange {
-  Weights weights[2][TOKENS];
+  Weights weights[2];
   // By score warp and query head. `tops` has a buffer for even pages and one for odd pages.
   float tops[2][SCORE_WARPS][16], totals[SCORE_WARPS][16];
 #if FUSED_ROPE
-  uint4 queries[GROUP][CHUNKS + 4];  // rows are padded, to start in different banks
+  uint4 queries[GROUP][CHUNKS + 1 + FP8_CACHE];  // rows are padded, to start in different banks
 #endif
 };
 
@@ -93,17 +71,9 @@ struct Pipeline {
   DEVICE u8* value_stage() const { return stage(2 * values.stage + 1); }
 };
 
-// One KV head's part of a work entry. Its tokens all have the same splits.
-struct Item : DecodeWork {
-  int kv_head, last;  // `last` is the first token's last_key
-  int first_split, split_size;
-  int begin, end;  // its keys
-
-  DEVICE bool has_all_splits() const { return pieces == 1; }
-  DEVICE int head(int octet) const { return kv_head * GROUP + my_head(octet); }
-  DEVICE int stored_head(int member, int split, int octet) const {
-    return (first_partial + member * partials_per_token + split) * HEADS + head(octet);
-  }
+// One KV head's part of a work entry.
+struct Item : TokenPart {
+  int row, cached_before;
 };
 
 // Loads an item's list entry, one word per lane. If every lane loaded all of it, the compiler would
@@ -118,27 +88,14 @@ DEVICE int load_entry(const DecodeWork* list, int item) {
 template <typename Run>
 DEVICE void for_each_decode_item(const DecodeWork* list, int entries, int entry, Run run) {
   for (int index = blockIdx.x, round = 1; index < entries * KV_HEADS; round++) {
-    Item item;
+    DecodeWork work;
 #pragma unroll
-    for (int i = 0; i < WORK_WORDS; i++) ((int*)&item)[i] = __shfl_sync(ALL_LANES, entry, i);
-    item.kv_head = index % KV_HEADS;
-    index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    for (int i = 0; i < WORK_WORDS; i++) ((int*)&work)[i] = __shfl_sync(ALL_LANES, entry, i);
+    const Item item = {TokenPart::of(work.tokens[0], work.begin, work.end, index % KV_HEADS),
+                       work.row, work.cached_before};
+    index = item_in_round(round);
     if (index < entries * KV_HEADS) entry = load_entry(list, index);
-    // Tokens on both sides of a band's edge make two items.
-#pragma unroll 1
-    for (int left = item.tokens; left > 0;) {
-      item.last = last_key(item.position), item.split_size = split_tokens(item.last);
-      item.tokens = TOKENS == 1 ? 1 : min(left, BAND_TOKENS - item.last % BAND_TOKENS);
-      const u32 splits = (u32)(item.last + item.tokens - 1) / item.split_size + 1;
-      const int end_split = splits * (item.piece + 1) / item.pieces;
-      item.first_split = splits * item.piece / item.pieces;
-      item.begin = item.first_split * item.split_size;
-      item.end = min(item.last + item.tokens, end_split * item.split_size);
-      if (item.begin < item.end) run(item);
-      if (TOKENS == 1) break;
-      left -= item.tokens, item.token += item.tokens, item.position += item.tokens;
-      item.first_partial += item.tokens * item.partials_per_token;
-    }
+    if (item.has_keys()) run(item);
   }
 }
 

@@ -1,5 +1,5 @@
-// What decode.cu and merge_partials.cu share: a token's splits, and the arithmetic that merges
-// them.
+// What decode.cu, decode_group.cu and merge_partials.cu share: a token's splits, and the arithmetic
+// that merges them.
 //
 // The order of a token's sums depends only on its position, which fixes the splits. Each split is
 // summed from zero and rounded to bf16, and the splits are merged in order. So the bits are the
@@ -7,7 +7,7 @@
 //
 //   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED  see cache.cuh
 //   MAX_SPLITS  the most splits of a token; a multiple of 32
-//   TOKENS      the most tokens of a work entry: 1 or 4
+//   TOKENS      the most tokens of a work entry
 //   PICKS       if defined, a token sees only this many picked blocks of BLOCK_TOKENS, and then its
 //               own block if that is unfinished. Those keys take the place of the pages
 #pragma once
@@ -16,7 +16,6 @@
 
 constexpr float NO_SCORE = -1e30f;   // the largest score of no keys; scores are base-2 logarithms
 constexpr int PAIRS = HEAD_DIM / 2;  // words in a head of bf16
-constexpr int BAND_TOKENS = 32 * PAGE_TOKENS;  // a split's size changes only at multiples of this
 
 // The index of the token's own key among those that it sees.
 DEVICE int last_key(int position) {
@@ -29,7 +28,7 @@ DEVICE int last_key(int position) {
 
 // The size of a token's splits. It must match `split_tokens` in work.py.
 DEVICE int split_tokens(u32 last_key) {
-  const int least = min(max((int)last_key / BAND_TOKENS + 1, 2), 4);
+  const int least = min(max((int)last_key / (32 * PAGE_TOKENS) + 1, 2), 4);
   return max(least, (int)(last_key / (PAGE_TOKENS * MAX_SPLITS)) + 1) * PAGE_TOKENS;
 }
 

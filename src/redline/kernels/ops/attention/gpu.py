@@ -1,11 +1,13 @@
-"""Launches the GPU's GQA kernels: rope, decode and prefill."""
+"""Launches the GPU's GQA kernels: rope, decode, decode_group and prefill."""
+
+import dataclasses
 
 import torch
 from torch import Tensor
 
 from redline.kernels.batch import Batch, KvPages, PickedBlocks
-from redline.kernels.cuda.compiler import kernel
-from redline.kernels.cuda.runtime import Argument, Runtime, TensorMap
+from redline.kernels.cuda.compiler import Kernel, kernel
+from redline.kernels.cuda.runtime import Argument, Card, Runtime, TensorMap
 from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.attention.work import PREFILL_ROWS
@@ -22,6 +24,7 @@ _BARRIER_BYTES = 16
 _RING_BYTES = 135_000
 _MAX_STAGES = 12
 _WEIGHTS_BYTES, _SOFTMAX_BYTES = 2304, 768  # `Weights`, and `tops` and `totals`: decode_block.cuh
+_GROUP_LOADERS, _GROUP_STAGES = 128, 8
 _MERGE_THREADS, _MERGE_BLOCKS_PER_SM = 128, 4
 _MERGE_OVERREAD = 8  # slots past a token's last that merge_partials.cu may load, and ignores
 # Longer splits fill the GPU worse with few tokens, and shorter ones spend more time on their sums.
@@ -88,6 +91,7 @@ class PagedAttention:
     ) -> None:
         """Attends for the batch's prompt tokens, which `store` must have rotated and cached."""
         assert batch.work is not None and batch.work.prefill is not None
+        assert cache.keys.is_contiguous()
         card, (_, kv_heads, _, head_dim) = self._runtime.card, cache.keys.shape
         fixed = PREFILL_ROWS * head_dim * 2 + _BARRIER_BYTES + _UNIT_QUEUE_BYTES
         for keys in (128, 64, 32, 16)[0 if card.has_wgmma and head_dim <= 128 else 1 :]:
@@ -130,38 +134,67 @@ class PagedAttention:
         assert batch.work is not None
         card, items, pages = self._runtime.card, batch.work.decode, batch.tables.pages
         _, kv_heads, _, head_dim = cache.keys.shape
-        heads, fused = out.shape[1] // head_dim, queries is None
-        tokens = work.CHAINED_TOKENS if batch.work.chained and not picks else 1
+        heads, tokens = out.shape[1] // head_dim, work.places_in(items.shape[1])
         defines = _defines(heads, cache, rope.gated)
         defines |= {"MAX_SPLITS": work.max_splits(kv_heads), "TOKENS": tokens}
         if picks:
             defines |= {"PICKS": picks.blocks.shape[1], "BLOCK_TOKENS": picks.size}
         slots = work.max_partials(len(qkv)) + _MERGE_OVERREAD
-        partials = out.new_empty(slots, out.shape[1]), pages.new_empty(slots, heads, 2)
+        listed = items, batch.work.decode_count
+        results = out.new_empty(slots, out.shape[1]), pages.new_empty(slots, heads, 2), out
         scales = _scales(scale, cache)
+        blocks = min(len(items), work.decode_width(card.sm_count, kv_heads)) * kv_heads
+        common = pages, *listed, *results, pages.shape[1], *scales
 
-        fixed = 2 * (tokens * _WEIGHTS_BYTES + _BARRIER_BYTES) + _SOFTMAX_BYTES
-        fixed += fused * heads // kv_heads * (2 * head_dim + 64)
-        stage_bytes = PAGE_TOKENS * head_dim * cache.keys.element_size() + 128 + 2 * _BARRIER_BYTES
-        stages = min(_MAX_STAGES, min(_RING_BYTES, card.shared_bytes - fixed) // stage_bytes)
-        threads = 160 + min(head_dim, 128) if tokens == 1 or head_dim < 256 else 384
-        rotary = _rope_defines(qkv, rope, cache, batch) if fused else {"NORM": 0, "ROTATED": 0}
-        images = batch.tables.images
-        self._runtime.launch(
-            kernel("ops/attention/decode.cu", threads, FUSED_ROPE=fused, **defines | rotary),
-            min(len(items), work.decode_width(card.sm_count, kv_heads)) * kv_heads,
-            *_rope_arguments(qkv, rope, cache),
-            *(images.entries if images else None, queries, picks.blocks if picks else None),
-            *(cache.keys, cache.values, pages, items, batch.work.decode_count, *partials, out),
-            *(pages.shape[1], *scales, stages),
-            shared=fixed + stages * stage_bytes,
-        )
-        pairs = tokens * out.numel() // 2  # a thread for each, even if no tokens share an item
-        self._runtime.launch(
+        if tokens > 1:
+            build, shared = _group_kernel(card, defines)
+            pools = cache[:2] if _is_fp8(cache) else map(_transposed_boxes, cache[:2])
+            self._runtime.launch(build, blocks, *pools, queries, qkv, *common, shared=shared)
+        else:
+            fused, images = queries is None, batch.tables.images
+            rotary = _rope_defines(qkv, rope, cache, batch) if fused else {"NORM": 0, "ROTATED": 0}
+            build, shared, stages = _single_kernel(card, defines | rotary | {"FUSED_ROPE": fused})
+            self._runtime.launch(
+                build,
+                blocks,
+                *_rope_arguments(qkv, rope, cache),
+                *(images.entries if images else None, queries, picks.blocks if picks else None),
+                *(*cache[:2], *common, stages),
+                shared=shared,
+            )
+        self._runtime.launch(  # a thread takes a pair of outputs
             kernel("ops/attention/merge_partials.cu", _MERGE_THREADS, **defines),
-            min(-(-pairs // _MERGE_THREADS), _MERGE_BLOCKS_PER_SM * card.sm_count),
-            *(qkv, items, batch.work.decode_count, *partials, out, len(items), scales[1]),
+            min(-(-out.numel() // (2 * _MERGE_THREADS)), _MERGE_BLOCKS_PER_SM * card.sm_count),
+            *(qkv, *listed, *results, len(items), scales[1]),
         )
+
+
+def _single_kernel(card: Card, defines: dict[str, int]) -> tuple[Kernel, int, int]:
+    """decode.cu, its bytes of shared memory, and its stages."""
+    head_dim, fp8 = defines["HEAD_DIM"], defines["FP8_CACHE"]
+    fixed = 2 * (_WEIGHTS_BYTES + _BARRIER_BYTES) + _SOFTMAX_BYTES
+    if defines["FUSED_ROPE"]:
+        fixed += defines["HEADS"] // defines["KV_HEADS"] * (2 * head_dim + 16 * (1 + fp8))
+    stage_bytes = PAGE_TOKENS * head_dim * (2 - fp8) + 128 + 2 * _BARRIER_BYTES
+    stages = min(_MAX_STAGES, min(_RING_BYTES, card.shared_bytes - fixed) // stage_bytes)
+    build = kernel("ops/attention/decode.cu", 160 + min(head_dim, 128), **defines)
+    return build, fixed + stages * stage_bytes, stages
+
+
+def _group_kernel(card: Card, defines: dict[str, int]) -> tuple[Kernel, int]:
+    """decode_group.cu, and its bytes of shared memory."""
+    tokens, row_bytes = defines["TOKENS"], 2 * defines["HEAD_DIM"]
+    fixed, stage_bytes = tokens * _MAX_GROUP * row_bytes, PAGE_TOKENS * row_bytes + _BARRIER_BYTES
+    stages = min(_GROUP_STAGES, (card.shared_bytes - fixed) // stage_bytes)
+    stages -= stages % 2 * defines["FP8_CACHE"]
+    own = {"STAGES": stages, "WGMMA": card.has_wgmma}
+    build = kernel("ops/attention/decode_group.cu", 32 * tokens + _GROUP_LOADERS, **defines | own)
+    return build, fixed + stages * stage_bytes
+
+
+def _transposed_boxes(pool: Tensor) -> TensorMap:
+    boxes = TensorMap.of(pool.view(-1, pool.shape[3]), PAGE_TOKENS, 128, swizzled=True)
+    return dataclasses.replace(boxes, transposed=True)
 
 
 def _heads(qkv: Tensor, rope: Rope, cache: KvPages) -> int:
@@ -188,6 +221,7 @@ def _defines(heads: int, cache: KvPages, gated: bool) -> dict[str, int]:
             "model with --device cpu"
         )
     sizes = {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim}
+    sizes |= {} if cache.keys.is_contiguous() else {"SPACED": True}
     return {**sizes, "FP8_CACHE": _is_fp8(cache), "GATED": gated}
 
 

@@ -1,4 +1,4 @@
-// Merges the splits that decode.cu stored, and writes those tokens' outputs. A warp takes 64
+// Merges the splits that a decode kernel stored, and writes those tokens' outputs. A warp takes 64
 // dimensions of one head of one token. decode_splits.cuh has the defines.
 #include "decode_splits.cuh"
 
@@ -62,12 +62,13 @@ struct Merged {
   }
 };
 
-// The entry of the `group`th group of tokens to merge, in `work`. Returns false if there is none.
-DEVICE bool find_group(DecodeWork& work, const DecodeWork* list, const int* count, int group) {
+// The `index`th token to merge, in `work`. Returns false if there is none.
+DEVICE bool find_token(DecodeToken& work, const DecodeWork* list, const int* count, int index) {
+  auto at = [&](int place) { return load_record(list[place / TOKENS].tokens + place % TOKENS); };
   const int entries = load_fresh(count);
-  work = load_record(list + group);
-  if (group >= entries || work.to_merge < 0) return false;
-  if (work.to_merge != group) work = load_record(list + work.to_merge);
+  work = at(index);
+  if (index >= entries * TOKENS || work.to_merge < 0) return false;
+  if (work.to_merge != index) work = at(work.to_merge);
   return true;
 }
 
@@ -77,15 +78,15 @@ merge_partials(const u16* qkv, const DecodeWork* list, const int* count, const u
   pdl_release();
 #pragma unroll 1
   for (u32 job = blockIdx.x * WARPS + warp_index();; job += gridDim.x * WARPS) {
-    const int group = job / (TOKENS * TOKEN_JOBS), member = job / TOKEN_JOBS % TOKENS;
-    DecodeWork work;
-    if (group >= most_entries || !find_group(work, list, count, group)) break;
-    if (member >= work.tokens) continue;
+    const int index = job / TOKEN_JOBS;
+    DecodeToken work;
+    if (index >= most_entries * TOKENS || !find_token(work, list, count, index)) break;
+    if (work.token < 0) continue;
     const int head = job / PARTS % HEADS, word = job % PARTS * 32 + threadIdx.x % 32;
-    const int token = work.token + member, pair = pair_of_word(word);
-    const u32 last = last_key(work.position + member);
+    const int token = work.token, pair = pair_of_word(word);
+    const u32 last = last_key(work.position);
     int left = last / split_tokens(last) + 1;
-    u32 stored = (work.first_partial + member * work.partials_per_token) * HEADS + head;
+    u32 stored = work.first_partial * HEADS + head;
     if (left > 0) pdl_wait();  // the condition always holds, and puts the division before the wait
     const u32 gates = GATED ? load_fresh(gate_pairs(qkv, token, head) + pair) : 0;
     Merged merged;

@@ -6,12 +6,13 @@ A list's rows have the fields of `DecodeWork` in work.cuh, or of `Work` in prefi
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from redline.spec.step import PAGE_TOKENS, Ints, unroll
 
-DECODE_WORDS, PREFILL_WORDS = 10, 4
+PREFILL_WORDS = 4
+NO_END = 2**31 - 1
 PREFILL_ROWS = 128  # query rows in an item: tokens times query heads per KV head
-CHAINED_TOKENS = 4  # a request's consecutive tokens that share one read of its pages
 _MIN_SPLIT_TOKENS, _MAX_SPLITS = 128, 128
 # The workspace holds this many splits' results. Tokens that do not fit run in one block.
 _PARTIALS = 8192
@@ -24,6 +25,14 @@ _ITEM_KEYS, _STORING = 64, 1.05
 _LONG_SHARE, _EVEN = 1024, 1.15
 # Item sizes to try, as multiples of the size that would fill some rounds of blocks exactly.
 _SLACKS = np.array([[1.0], [1.04], [1.08], [1.15], [1.25], [1.4], [1.6], [2.0]])
+# Requests are grouped by a prefix of at least _SHARED_PAGES, if they share _SHARED_KEYS in all.
+_SHARED_PAGES, _SHARED_KEYS = 16, 16384
+_PROBES = (_SHARED_PAGES << np.arange(12)) - 1  # requests are sorted by their pages at these places
+# The share of a step's keys that must be repeats, by the bytes of a cached number.
+_PAYING_SHARES = {2: 0.15, 1: 0.4}
+# With over four tokens the arithmetic sets the pace, and a key takes this many times as long.
+_LARGE_GROUP = 1.0
+_BOTH_ENDS = np.array([[0], [1]])
 _MASKED_BUDGETS = 8
 
 
@@ -44,8 +53,22 @@ def decode_width(sm_count: int, kv_heads: int) -> int:
     return max(1, sm_count // kv_heads)
 
 
+def group_tokens(head_dim: int, has_wgmma: bool) -> int:
+    """The most tokens of an item, in a step whose tokens may share a block."""
+    return 8 if has_wgmma or head_dim < 256 else 4
+
+
+def decode_words(together: int) -> int:
+    """The width of a list whose items have places for `together` tokens."""
+    return 4 + 4 * together
+
+
+def places_in(words: int) -> int:
+    return words // 4 - 1
+
+
 def max_decode_items(tokens: int) -> int:
-    return min(tokens * _MAX_SPLITS, tokens + _EXTRA_ITEMS)
+    return min(tokens * _MAX_SPLITS, tokens + min(tokens // 2, _EXTRA_ITEMS) + _EXTRA_ITEMS)
 
 
 def max_partials(tokens: int) -> int:
@@ -56,6 +79,47 @@ def max_prefill_items(tokens: int, spans: int, group: int) -> int:
     return min(tokens, spans) + tokens // (PREFILL_ROWS // group)
 
 
+def shared_prefixes(pages: Ints, rows: Ints, cached: Ints) -> tuple[Ints, Ints] | None:
+    """Finds the rows whose `cached` positions start in the same pages, if enough of them do.
+
+    Returns an order of `rows` in which those are adjacent, and how many keys each shares with the
+    one before it in that order.
+    """
+    if int(cached.sum()) < _SHARED_KEYS or len(rows) < 2:
+        return None
+    full = cached // PAGE_TOKENS
+    if (longest := np.partition(full, -2)[-2]) < _SHARED_PAGES:
+        return None
+    probes = pages[rows[:, None], _PROBES[longest > _PROBES]]
+    order = np.lexsort(probes.T[::-1]).astype(np.int32)
+    probed = probes[order, 0]
+    if (probed[1:] != probed[:-1]).all():
+        return None
+    table, full = pages[rows[order], :longest], full[order]
+    differ = table[1:] != table[:-1]
+    equal = np.where(differ.any(1), differ.argmax(1), longest)
+    common = np.zeros(len(rows), np.int32)
+    common[1:] = np.minimum(equal, np.minimum(full[1:], full[:-1]))
+    common *= PAGE_TOKENS * (common >= _SHARED_PAGES)
+    return (order, common) if common.sum() >= _SHARED_KEYS else None
+
+
+def grouping_pays(pages: Ints, rows: Ints, cached: Ints, item_bytes: int) -> bool:
+    """Whether one token of each row is faster in decode_group.cu than in decode.cu."""
+    found = shared_prefixes(pages, rows, cached)
+    return found is not None and bool(found[1].sum() >= _PAYING_SHARES[item_bytes] * cached.sum())
+
+
+class _Groups(NamedTuple):
+    """Tokens that read a range of one row's keys together."""
+
+    tokens: Ints  # [groups, places]: indices into the planned tokens, and -1 for an empty place
+    begins: Ints
+    ends: Ints
+    split_keys: Ints  # the largest of their tokens' splits
+    divisible: NDArray[np.bool_]  # whether the workspace has room for their splits
+
+
 def decode_items(
     tokens: Ints,
     rows: Ints,
@@ -63,84 +127,125 @@ def decode_items(
     cached: Ints,
     width: int,
     most_splits: int = _MAX_SPLITS,
-    chained: bool = False,
+    together: int = 1,
+    pages: Ints | None = None,
 ) -> Ints:
     """The work list for generated tokens, whose indices in the batch are `tokens`.
 
     `cached` counts, for each token, the positions that earlier steps cached. The GPU runs `width`
     items at once, and a token's splits are divided among as many items as it takes to keep it busy.
-    If `chained`, an item may hold several tokens of a request. No choice here changes a result.
+    An item holds up to `together` tokens of a request. Given the table of `pages`, it may instead
+    hold those of requests that share a prefix. No choice here changes a result.
     """
     if not len(tokens):
-        return np.empty((0, DECODE_WORDS), np.int32)
-    sizes = split_tokens(positions, most_splits)
-    # While each split of each token can have a block, fewer tokens in an item end sooner.
-    wanted = int(-(-(positions // sizes + 1).sum() // width))
-    together = min(CHAINED_TOKENS, 1 << (wanted - 1).bit_length()) if chained else 1
+        return np.empty((0, decode_words(together)), np.int32)
     firsts, counts = np.arange(len(tokens)), np.ones_like(tokens)
     if together > 1:
-        firsts = np.flatnonzero(_offsets_in_spans(tokens, rows, positions) % together == 0)
+        follows = (np.diff(tokens) == 1) & (np.diff(positions) == 1) & (np.diff(rows) == 0)
+        firsts = np.flatnonzero(_offsets_in_runs(np.append(False, follows)) % together == 0)
         counts = np.diff(firsts, append=len(tokens))
     order = np.argsort(-positions[firsts], kind="stable")  # the longest get the workspace first
-    firsts, counts = firsts[order], counts[order]
-    lasts = firsts + counts - 1
+    firsts, counts, places = firsts[order], counts[order], np.arange(together)
+    members = np.where(places < counts[:, None], firsts[:, None] + places, -1)
+    lasts = positions[firsts + counts - 1]
     # This also suffices if speculation moves the tokens to earlier positions.
-    reserved = np.minimum(positions[lasts] // _MIN_SPLIT_TOKENS + 1, most_splits)
-    plan = _balance(positions[lasts] + 1, sizes[lasts], reserved * counts, width)
+    reserved = np.minimum(lasts // _MIN_SPLIT_TOKENS + 1, most_splits)
+    slots = np.cumsum(reserved * counts)
+    sizes, fits = split_tokens(lasts, most_splits), slots <= _PARTIALS
+    groups = _Groups(members, np.zeros_like(lasts), lasts + 1, sizes, fits)
+    if pages is not None:
+        able = np.flatnonzero(fits & (2 * counts <= together)).astype(np.int32)
+        if found := shared_prefixes(pages, rows[firsts[able]], cached[firsts[able]]):
+            groups = _with_prefixes(groups, able[found[0]], found[1], counts[able].max())
+    plan, own = _balance(groups, width), len(firsts)
 
-    own = tokens[firsts], rows[firsts], positions[firsts], counts
-    columns = *own, counts, plan.pieces, plan.first_partials, reserved, cached[firsts], counts
-    items = np.array(columns, np.int32).T[plan.groups]
-    items[:, 4], items[:, 9] = plan.piece, -1
-    # With each group's earliest entry, the merge often finds the entry in its first load.
-    divided = np.sort(np.unique(plan.groups, return_index=True)[1][plan.pieces > 1])
-    items[: len(divided), 9] = divided
-    return items
+    # A token's record is the same in all its items. The last record is that of an empty place.
+    divided = (plan.pieces[:own] > 1) | (groups.begins[:own] > 0)
+    records = np.full((len(tokens) + 1, 4), -1, np.int32)
+    records[members[divided], 2] = (slots - reserved * (counts - places[:, None])).T[divided]
+    records[:-1, 0], records[:-1, 1], records[-1] = tokens, positions, (-1, 0, -1, -1)
+    listed = groups.tokens[plan.groups]
+    items = np.empty((len(listed), 1 + together, 4), np.int32)
+    goes_on = (plan.groups >= own) | (plan.ends < groups.ends[plan.groups])
+    header = rows[listed[:, 0]], plan.begins, np.where(goes_on, plan.ends, NO_END)
+    items[:, 0].T[:], items[:, 1:] = (*header, cached[listed[:, 0]]), records[listed]
+    # With each token's earliest place, the merge often finds the token in its first load.
+    earliest = np.empty(len(records), np.int32)
+    earliest[listed.ravel()[::-1]] = np.arange(listed.size)[::-1]
+    to_merge = np.sort(earliest[records[:, 2] >= 0])
+    entries, place = np.divmod(np.arange(len(to_merge)), together)
+    items[entries, 1 + place, 3] = to_merge
+    return items.reshape(len(items), -1)
 
 
-def _offsets_in_spans(tokens: Ints, rows: Ints, positions: Ints) -> Ints:
-    index = np.arange(len(tokens), dtype=np.int32)
-    follows = (np.diff(tokens) == 1) & (np.diff(positions) == 1) & (np.diff(rows) == 0)
-    offsets: Ints = index - np.maximum.accumulate(np.where(np.append(False, follows), 0, index))
+def _offsets_in_runs(follows: NDArray[np.bool_]) -> Ints:
+    index = np.arange(len(follows), dtype=np.int32)
+    offsets: Ints = index - np.maximum.accumulate(np.where(follows, 0, index))
     return offsets
+
+
+def _with_prefixes(own: _Groups, order: Ints, common: Ints, each: int) -> _Groups:
+    """Adds groups for the prefixes of `shared_prefixes`, with `each` places for a request."""
+    together = own.tokens.shape[1]
+    ranks = _offsets_in_runs(common > 0) % (together // each)
+    [leaders], owners = np.nonzero(ranks == 0), np.cumsum(ranks == 0) - 1
+    ends = np.minimum.reduceat(np.where(ranks, common, NO_END), leaders)
+    sizes = np.maximum.reduceat(own.split_keys[order], leaders)
+    kept = (ends < NO_END) & (ends >= 2 * sizes)
+    tokens = np.full((len(leaders), together), -1)
+    tokens[owners[:, None], each * ranks[:, None] + np.arange(each)] = own.tokens[order, :each]
+    own.begins[order] = (ends * kept)[owners]
+    shared = _Groups(tokens, np.zeros_like(ends), ends, sizes, kept)
+    both = zip(map(np.asarray, own), map(np.asarray, shared), strict=True)
+    return _Groups._make(np.concatenate([a, b[kept]]) for a, b in both)
 
 
 class _Plan(NamedTuple):
     """How groups of tokens are divided into items."""
 
     time: float  # that the busiest block takes, in keys
-    pieces: Ints  # by group, like `first_partials`
-    first_partials: Ints
-    groups: Ints  # by item, like `piece`, in the list's order
-    piece: Ints
+    pieces: Ints  # by group
+    groups: Ints  # by item, in the list's order, like `begins` and `ends`
+    begins: Ints
+    ends: Ints
 
 
-def _balance(keys: Ints, split_keys: Ints, partials: Ints, width: int) -> _Plan:
+def _balance(groups: _Groups, width: int) -> _Plan:
     """Tries one round of items, and then several rounds of smaller ones if that is uneven."""
-    splits, total = -(-keys // split_keys), int(keys.sum())
+    sizes = groups.split_keys
+    skipped = groups.begins // sizes
+    paces = np.where((groups.tokens[:, 4:] >= 0).any(1), _LARGE_GROUP, 1)
+    splits, work = -(-groups.ends // sizes) - skipped, (groups.ends - skipped * sizes) * paces
+    finest, total = np.where(groups.divisible, splits, 1), work.sum()
 
-    if splits.sum() <= width and partials.sum() <= _PARTIALS:  # each split gets a block
-        return _Plan(0, splits, np.cumsum(partials) - partials, *unroll(splits))
+    def divide(pieces: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Each item's group, its index in that, its first split's first key, and its end."""
+        owners, piece = unroll(pieces)
+        bounds = skipped[owners] + splits[owners] * (piece + _BOTH_ENDS) // pieces[owners]
+        starts, ends = np.minimum(bounds * sizes[owners], groups.ends[owners])
+        return owners, piece, starts, ends
+
+    if finest.sum() <= width:  # each split gets a block
+        owners, _, starts, ends = divide(finest)
+        return _Plan(0, finest, owners, np.maximum(starts, groups.begins[owners]), ends)
 
     def plan(count: int) -> _Plan:
         """The finest division into at most `count` items, if there is one."""
-        choices = np.minimum(np.ceil(keys / (_SLACKS * total / count)), splits).astype(np.int32)
+        choices = np.minimum(np.ceil(work / (_SLACKS * total / count)), finest).astype(np.int32)
         pieces = choices[np.argmax(choices.sum(1) <= count)]
-        ends = np.cumsum(np.where(pieces > 1, partials, 0), dtype=np.int32)
-        pieces = np.where(ends > _PARTIALS, 1, pieces)
-        groups, piece = unroll(pieces)
-        bounds = splits[groups] * (piece + np.array([[0], [1]])) // pieces[groups]
-        begins, ends_in_keys = np.minimum(bounds * split_keys[groups], keys[groups])
-        costs = (ends_in_keys - begins) * np.where(pieces > 1, _STORING, 1)[groups] + _ITEM_KEYS
-        # Among items of about one cost, the first pieces come first. So requests that share a
-        # prefix read it at the same time, and all but one find it in L2.
+        owners, piece, starts, ends = divide(pieces)
+        costs = (ends - starts) * (paces * np.where(pieces > 1, _STORING, 1))[owners]
+        costs += _ITEM_KEYS
+        # Among items of about one cost, the first pieces come first. So groups that share a prefix
+        # read it at the same time, and all but one find it in L2.
         order = np.lexsort((-costs, piece, -np.ceil(costs * (8 / costs.max()))))
         rounds = np.append(costs[order], np.zeros(-len(costs) % width)).reshape(-1, width)
-        time = (rounds[::2].sum(0) + rounds[1::2, ::-1].sum(0)).max()  # as for_each_item deals
-        return _Plan(time, pieces, ends - partials, groups[order], piece[order])
+        time = (rounds[::2].sum(0) + rounds[1::2, ::-1].sum(0)).max()  # as item_in_round deals
+        begins = np.maximum(starts, groups.begins[owners])
+        return _Plan(time, pieces, owners[order], begins[order], ends[order])
 
     best = plan(width)
-    good = _EVEN * max(total / width, split_keys.max()) + _ITEM_KEYS * -(-len(keys) // width)
+    good = _EVEN * max(total / width, sizes.max()) + _ITEM_KEYS * -(-len(sizes) // width)
     for count in range(2 * width, min(4 * width, _EXTRA_ITEMS) + 1, width):
         if best.time <= good or total <= _LONG_SHARE * width:
             break
@@ -154,7 +259,7 @@ def picked_items(tokens: Ints, rows: Ints, positions: Ints, most_keys: int, widt
     An item has its token's true position, but its splits are those of the keys that it sees.
     """
     items = decode_items(tokens, rows, np.minimum(positions, most_keys - 1), positions, width)
-    items[:, 2] = items[:, 8]
+    items[:, 5] = items[:, 3]
     return items
 
 

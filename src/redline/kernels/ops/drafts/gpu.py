@@ -54,7 +54,7 @@ class Drafts:
     ) -> None:
         self._runtime, self._tables = runtime, tables
         zeros, (rows, self._pages_per_row) = tables.pages.new_zeros, tables.pages.shape
-        items = work.max_decode_items(MAX_DRAFTING_ROWS), work.DECODE_WORDS
+        items = work.max_decode_items(MAX_DRAFTING_ROWS), work.decode_words(1)
         self._first_item = _HEADER_WORDS + -(-rows // 4) * 4 * _SPAN_WORDS  # aligned to 16 bytes
         # The host uploads the result of `describe` to this buffer.
         self.plan = zeros(self._first_item + items[0] * items[1])
@@ -101,6 +101,7 @@ class Drafts:
             *(self._tables.pages, self._tables.last_tokens, self.plan[self._first_item :], items),
             *(ids, rows, positions, slots, read_positions, self._pages_per_row),
             MAX_DRAFTING_ROWS=MAX_DRAFTING_ROWS,
+            TOKENS=1,
         )
         count, item_count = self.plan[:1], self.plan[3:4]
         lists = AttentionWork(items, item_count, None, item_count, chained=False)
@@ -118,6 +119,7 @@ class Drafts:
             *(self._tables.pages, self._tables.last_tokens),
             *(batch.count, batch.token_ids, batch.rows, batch.positions, batch.slots),
             *(batch.work.decode, batch.work.decode_count, runs, self._pages_per_row),
+            TOKENS=max(1, work.places_in(batch.work.decode.shape[-1])),
         )
 
     def remap_logits_indices(self, reads: LogitsIndices) -> None:

@@ -1,6 +1,8 @@
 // Rewrites the batch's DECODE spans, which are its last tokens, as they will really run. It moves
 // them to their true positions, inserts their drafts, and drops the slots that got no draft. It
 // runs as one block.
+//
+//   TOKENS  the places in an entry of attention's work list
 #include "drafts.cuh"
 #include "runs.cuh"
 #include "work.cuh"
@@ -37,14 +39,12 @@ insert_drafts(const Header* header, const Span* spans, RowState* rows, TokenLoca
   }
   __syncthreads();
   if (threadIdx.x == 0) *count = total;
-  for (int index = threadIdx.x; index < load_fresh(item_count); index += THREADS) {
-    DecodeWork item = load_record(items + index);
-    if (item.token < step.known) continue;
-    const TokenLocation location = load_record(locations + item.token);
-    int drafted = 0;
-    for (int j = 0; j < item.tokens; j++) drafted += load_fresh(&locations[item.token + j].drafted);
-    item.token = location.token, item.position = location.position, item.tokens = drafted;
-    item.cached_before = location.span_position;
-    items[index] = item;
+  for (int i = threadIdx.x; i < load_fresh(item_count) * TOKENS; i += THREADS) {
+    DecodeToken& listed = items[i / TOKENS].tokens[i % TOKENS];
+    const int planned = load_fresh(&listed.token);
+    if (planned < step.known) continue;
+    const TokenLocation location = load_record(locations + planned);
+    listed.token = location.drafted ? location.token : -1, listed.position = location.position;
+    if (i % TOKENS == 0) items[i / TOKENS].cached_before = location.span_position;
   }
 }

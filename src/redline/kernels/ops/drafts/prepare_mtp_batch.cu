@@ -30,7 +30,7 @@ prepare_mtp_batch(Header* header, const Span* spans, const RowState* rows, const
   if (i == 0) header->depth = step.depth + 1;
   for (int index = i; index < step.head_items; index += THREADS) {
     DecodeWork item = load_record(planned_items + index);
-    item.cached_before = item.position = position_of[item.token];
+    item.cached_before = item.tokens[0].position = position_of[item.tokens[0].token];
     items[index] = item;
   }
 }
