@@ -11,6 +11,7 @@ import pytest
 import redline
 from redline.engine.launch import prepare
 from redline.spec.cost.memory import state_pages
+from redline.spec.settings import resolve
 from redline.worker.gpu import speculation as gpu_speculation
 from tests.engine.test_exactness import (
     CROWD,
@@ -62,6 +63,10 @@ def gpu(request, monkeypatch):
 
     kernels = open_kernels(request.param, request.config)
     monkeypatch.setattr("redline.worker.start._open_device", lambda _: (kernels, NanCacheWorker))
+    settle = resolve.settle_speculation  # it rounds the head's cache only for a real card
+    monkeypatch.setattr(
+        resolve, "settle_speculation", lambda *given: settle(*given).with_rounded_draft_cache()
+    )
     small = {"chunked_prefill_size": 64, "max_running_requests": 2, "max_total_tokens": 8192}
     return COMMON | small | {"device": "cpu"}
 

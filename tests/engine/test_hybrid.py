@@ -10,6 +10,9 @@ import torch
 from msgspec.structs import replace
 
 import redline
+from redline.checkpoint.dense import read_as_fp8
+from redline.checkpoint.dummy import DummyWeights
+from redline.checkpoint.rounding import to_fp8
 from redline.engine.launch import prepare
 from redline.kernels.cpu import CpuKernels
 from redline.kernels.ops.drafts.reference import continuation
@@ -155,6 +158,17 @@ def test_drafts_take_their_logits_from_a_rounded_copy_that_the_plan_counts(tiny_
     assert 0 < (rounded.logits(hidden, count, drafted=True) - exact).std() < 0.04 * exact.std()
     planned = loaded_weight_bytes(shapes[0], 0) - loaded_weight_bytes(shapes[1], 0)
     assert rounded.weight_bytes - plain.weight_bytes == pytest.approx(planned, rel=0.2)
+
+
+@pytest.mark.parametrize("experts", [range(8), range(2, 4)])
+def test_each_of_the_heads_experts_is_rounded_as_it_would_be_alone(tiny_model, experts):
+    shape = prepare({"model": tiny_model(HYBRID), **COMMON}).shape
+    spec = shape.draft_weights()["layers"]["0"]["mlp"]["down"].matrices[0]
+    source = DummyWeights(shape, torch.device("cpu"), 0)
+    held = read_as_fp8(source.matrix, spec.sharded(experts=experts)).dequantize()
+    alone = [to_fp8(each).dequantize() for each in source.matrix(spec).values[list(experts)]]
+    assert spec.rounded and torch.equal(held, torch.cat(alone))
+    assert not shape.layer_weights(shape.layers[-1])["mlp"]["down"].matrices[0].rounded
 
 
 def test_a_deeper_draft_continues_from_the_heads_own_output(tiny_model, monkeypatch, full_depth):

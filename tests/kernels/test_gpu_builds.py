@@ -150,9 +150,8 @@ def launches(card):
     serve(kernels, SHAPE, "fp8", "bfloat16", oea_baseline=3)
     serve(kernels, msgspec.structs.replace(HYBRID, fp8_prompts=True), "fp8", "bfloat16")
     for has_head in False, True:
-        serve(
-            kernels, msgspec.structs.replace(HYBRID, uses_draft_head=has_head), "bf16", "bfloat16"
-        )
+        drafting = msgspec.structs.replace(HYBRID, uses_draft_head=has_head)
+        serve(kernels, drafting.with_rounded_draft_cache(), "bf16", "bfloat16")
     for model, cache_dtype in itertools.product((GLM, DEEPSEEK), ("bfloat16", "fp8_e4m3")):
         serve(kernels, some_layers(random_shape("bf16", model), 4), "bf16", cache_dtype)
     serve(kernels, some_layers(random_shape("bf16", QWEN_FLASH), 4), "bf16", "bfloat16")

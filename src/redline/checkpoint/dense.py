@@ -1,4 +1,4 @@
-"""`--dense-format fp8`: rounds a dense matrix to block FP8 as it is loaded, on its device."""
+"""Rounds a matrix to block FP8 as it is loaded, on its device, as `--dense-format fp8` does."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,31 +16,33 @@ _WEIGHTS_AT_ONCE = 2**24  # rounding works on fp32 copies, so this bounds their 
 
 def read_as_fp8(read: Callable[[MatrixSpec], Matrix], spec: MatrixSpec) -> Matrix:
     """A rank rounds every whole block that its shard touches, so all layouts get equal weights."""
-
     whole = Region(range(spec.rows), range(spec.columns))
+    shard = spec.shard or Shard(range(len(spec.modules)), (whole.rows,), whole.columns)
 
     def read_rounded(region: Region) -> Matrix:
         rows, columns = wide = region.widened(FP8_BLOCK, FP8_BLOCK, whole)
-        matrix = _round(
-            read(replace(spec, shard=None).sharded(rows, columns=columns)), spec.modules[0]
-        )
+        part = replace(spec, shard=None).sharded(rows, columns=columns, experts=shard.experts)
+        matrix = _round(read(part), spec.modules[0])
         values = matrix.values[:, *region.within(wide).slices]
         return Matrix("fp8", values.contiguous(), matrix.scales)
 
-    shard = spec.shard or Shard(range(1), (whole.rows,), whole.columns)
     return read_shard(read_rounded, "fp8", shard)
 
 
 def _round(matrix: Matrix, module: str) -> Matrix:
-    _, rows, columns = matrix.shape
+    """Several experts must have whole blocks of rows, since they are rounded as one matrix."""
+    experts, rows, columns = matrix.shape
+    assert experts == 1 or not rows % FP8_BLOCK
     height = max(_WEIGHTS_AT_ONCE // (columns * FP8_BLOCK), 1) * FP8_BLOCK
-    values, scales = torch.empty_like(matrix.values, dtype=torch.float8_e4m3fn), []
-    for top in range(0, rows, height):
-        weight = matrix.values[0, top : top + height]
+    weights, scales = matrix.values.flatten(0, 1), []
+    values = torch.empty_like(weights, dtype=torch.float8_e4m3fn)
+    for top in range(0, len(weights), height):
+        weight = weights[top : top + height]
         if not weight.abs().amax().isfinite():
             raise CheckpointError(f"the weights of {module} hold NaN or infinity")
         rounded = to_fp8(weight)
         assert rounded.scales is not None
-        values[:, top : top + height] = rounded.values
-        scales.append(rounded.scales)
-    return Matrix("fp8", values, torch.cat(scales, 1))
+        values[top : top + height] = rounded.values[0]
+        scales.append(rounded.scales[0])
+    by_expert = (each.unflatten(0, (experts, -1)) for each in (values, torch.cat(scales)))
+    return Matrix("fp8", *by_expert)

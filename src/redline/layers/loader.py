@@ -112,7 +112,7 @@ class Loader:
         return [self._kernels.pack(run, gated=spec.gated, limit=spec.limit) for run in runs]
 
     def _matrix(self, spec: MatrixSpec) -> Matrix:
-        may_round = self._shape.held_as("bf16", spec.role) != "bf16"
+        may_round = self._shape.held_as("bf16", spec.role, spec.rounded) != "bf16"
         if may_round and self._source.format_of(spec) in ("fp32", "bf16"):
             return read_as_fp8(self._source.matrix, spec)
         return self._source.matrix(spec)

@@ -23,6 +23,7 @@ from redline.spec.layers.weights import (
     LinearSpec,
     MatrixSpec,
     Role,
+    Shard,
     TensorSpec,
     Weights,
     leaves,
@@ -30,7 +31,7 @@ from redline.spec.layers.weights import (
 )
 from redline.spec.parallel import RankInfo
 from redline.spec.vision import VisionSpec
-from redline.spec.weight_formats import FP8_FORMATS, WeightFormat
+from redline.spec.weight_formats import FORMATS, FP8_FORMATS, WeightFormat
 
 _NARROWEST_EMBEDDING = 8  # columns; kernels move a token's row 16 bytes at a time
 
@@ -144,7 +145,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
 
     # These come from the settings.
     uses_draft_head: bool = False
-    rounds_draft_head: bool = False  # see `has_draft_output`
+    rounds_draft_head: bool = False  # see `has_draft_output` and `_round_experts`
     uses_vision: bool = False
     drafts: int = 0  # the most that a request verifies in one step
     dense_format: Literal["stored", "fp8"] = "stored"  # see `held_as`
@@ -173,6 +174,14 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         """
         is_wide = self.held_as(self.head_format) == "bf16"
         return self.uses_draft_head and self.rounds_draft_head and is_wide and not self.dspark
+
+    def with_rounded_draft_cache(self) -> "ModelShape":
+        """The model with an MTP head that caches FP8, if it reads all its cache for each draft."""
+        draft, replace = self.draft, msgspec.structs.replace
+        if not draft or type(attention := draft.layer.attention) is not GqaSpec:
+            return self
+        layer = replace(draft.layer, attention=replace(attention, rounds_cache=True))
+        return replace(self, draft=replace(draft, layer=layer))
 
     @property
     def loaded_vision(self) -> VisionSpec | None:
@@ -262,9 +271,11 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         dense = self.attention_format if role == "attention" else self.mlp_format
         return self.expert_format if role == "experts" else dense
 
-    def held_as(self, stored: WeightFormat, role: Role = "head") -> WeightFormat:
+    def held_as(
+        self, stored: WeightFormat, role: Role = "head", rounded: bool = False
+    ) -> WeightFormat:
         """A matrix's format in memory. `--dense-format fp8` rounds the large dense ones."""
-        rounded = self.dense_format == "fp8" and role in ("attention", "mlp", "head")
+        rounded |= self.dense_format == "fp8" and role in ("attention", "mlp", "head")
         rounded |= role == "draft_head"
         return "fp8" if rounded and stored in ("fp32", "bf16") else stored
 
@@ -330,15 +341,16 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         joins = {j: matrix(prefix + j, hidden, columns, role) for j in draft.joins}
         widths = hidden, self.residual_width if draft.joint_norm else hidden
         norms = zip(draft.input_norms, widths, strict=True)
+        layer = self.draft_shape.layer_weights(draft.layer, prefix + draft.layer_prefix)
+        if self.rounds_draft_head:
+            _round_experts(layer)
         return {
             "norms": {name: self.norm.gain(prefix + name, width) for name, width in norms},
             "joins": {
                 name: LinearSpec(dataclasses.replace(spec, own_format=draft.join_format))
                 for name, spec in joins.items()
             },
-            "layers": {
-                "0": self.draft_shape.layer_weights(draft.layer, prefix + draft.layer_prefix)
-            },
+            "layers": {"0": layer},
             "end": self.draft_shape._connection(prefix, draft.norm, "hc_head"),
         }
 
@@ -362,6 +374,19 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         if streams:
             weights |= streams.weights(prefix + mixer, self.hidden, last=last)
         return weights
+
+
+def _round_experts(layer: Weights) -> None:
+    """Has an MTP head's routed experts held in FP8, if this rank has whole blocks of scales.
+
+    They are nearly all of its bytes, and no output or cached page depends on them.
+    """
+    block = FORMATS["fp8"].block_rows
+    for leaf in leaves(layer):
+        if isinstance(leaf, LinearSpec) and (spec := leaf.matrices[0]).role == "experts":
+            shard = spec.shard or Shard(range(1), (range(spec.rows),), range(spec.columns))
+            if not any(e % block for r in (*shard.rows, shard.columns) for e in (r.start, r.stop)):
+                leaf.matrices = tuple(dataclasses.replace(m, rounded=True) for m in leaf.matrices)
 
 
 @cache

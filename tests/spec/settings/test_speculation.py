@@ -23,8 +23,8 @@ def choice(shape, gib=140, stored_bytes=lambda _: None, **asked):
 def test_the_default_is_the_head_with_its_cost_or_else_ngrams():
     algorithm, origin = choice(QWEN)
     assert (algorithm, origin.source) == ("NEXTN", "derived")
-    # One more layer of two KV heads of 256 values, in bf16.
-    assert "GiB, and 2048 bytes for each cached token" in origin.reason
+    # One more layer of two KV heads of 256 values, in FP8.
+    assert "GiB, and 1024 bytes for each cached token" in origin.reason
     assert choice(QWEN, speculative_algorithm="NEXTN")[1].reason == origin.reason
     algorithm, origin = choice(LARGE_FP8)
     assert (algorithm, origin.reason) == ("NGRAM", "the model has no MTP head")

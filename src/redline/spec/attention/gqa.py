@@ -18,6 +18,7 @@ class GqaSpec(AttentionSpec, frozen=True, kw_only=True):
     rope: RopeSpec  # rotates the start of each head
     head_norms: bool = False  # each query and key head is RMS-normed before rope
     gated: bool = False  # each query head is followed by a gate for its result
+    rounds_cache: bool = False  # see `is_rounded`
 
     @property
     def own_kv_heads(self) -> int:
@@ -42,7 +43,15 @@ class GqaSpec(AttentionSpec, frozen=True, kw_only=True):
         }
 
     def cache(self, dtype: str, drafts: int) -> LayerCache:
-        return LayerCache(planes=(PAGE_TOKENS * self._key_bytes(dtype),) * 2)
+        plane = PAGE_TOKENS * self._key_bytes(dtype)
+        return LayerCache(planes=(2 * plane,) if self.is_rounded(dtype) else (plane, plane))
+
+    def is_rounded(self, dtype: str) -> bool:
+        """Whether the layer caches FP8 where the others cache bf16, which only a GPU can.
+
+        A page's keys and values then share one plane.
+        """
+        return self.rounds_cache and ITEM_BYTES[dtype] == 2
 
     def costs(self, load: StepLoad) -> Costs:
         requests, tokens, context, dtype = load
@@ -60,4 +69,6 @@ class GqaSpec(AttentionSpec, frozen=True, kw_only=True):
             yield f"its {heads} key heads can be neither split nor copied over {ranks} ranks"
 
     def _key_bytes(self, dtype: str) -> int:
-        return self.own_kv_heads * self.head_dim * ITEM_BYTES[dtype]
+        return (
+            self.own_kv_heads * self.head_dim * (1 if self.is_rounded(dtype) else ITEM_BYTES[dtype])
+        )

@@ -104,7 +104,7 @@ def _costs(
         if isinstance(leaf, TensorSpec) and leaf.role == "projection":
             add("hyper-connections", count, gemm_cost("fp32", leaf.size, 1, tokens))
         for spec in leaf.matrices if isinstance(leaf, LinearSpec) else ():
-            format = shape.held_as(shape.declared_format(spec, in_draft), spec.role)
+            format = shape.held_as(shape.declared_format(spec, in_draft), spec.role, spec.rounded)
             rows: float = load.requests if leaf is head else tokens
             share = 1.0  # the part of its matrices that a step reads
             if spec.role == "experts" and (moe := shape.moe):

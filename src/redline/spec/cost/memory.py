@@ -83,7 +83,7 @@ def _weight_bytes(shape: ModelShape, in_memory: bool) -> int:
                     format = "fp32" if FORMATS[format].is_quantized else format
                 elif in_memory:
                     columns = spec.shard.columns if spec.shard else range(spec.columns)
-                    format = for_columns(shape.held_as(format, spec.role), columns)
+                    format = for_columns(shape.held_as(format, spec.role, spec.rounded), columns)
                 elif spec.role == "draft_head" or (spec.role == "head" and shape.tied_head):
                     continue  # it is stored once, and this is a copy in another layout
                 total += count * spec.size * WEIGHT_BYTES[format]

@@ -78,6 +78,7 @@ class MatrixSpec:
     stack: Stack | None = None  # where to look if the experts are not stored singly
     shard: Shard | None = None  # None if this rank holds all of it
     own_format: WeightFormat | None = None  # see `LayerSpec.own_formats`
+    rounded: bool = False  # whether it is rounded to FP8 at load, unless it is already quantized
     suffix: str = ".weight"  # follows a module's name in the name of its unquantized tensor
 
     @property

@@ -102,6 +102,7 @@ def settle_speculation(
         # Ranks can share a rounded head only in whole blocks of scales.
         divides = layout_of(pending).attention_ranks == 1 or not shape.vocab % _FP8_ROWS
         shape = replace(shape, rounds_draft_head=divides and pending["dtype"] != "float32")
+        shape = shape.with_rounded_draft_cache() if pending["device"] == "cuda" else shape
         reasons.append(_head_cost(shape, pending["kv_cache_dtype"], size_of))
     if algorithm not in (None, "NONE") and pending["load_format"] == "dummy":
         reasons.append("random weights say nothing about its gain, so benchmark them with NONE")
