@@ -16,18 +16,22 @@ from tests.worker.gpu.test_worker import BF16_LOGPROB_ERROR
 pytestmark = pytest.mark.usefixtures("full_depth")
 
 
-@pytest.mark.slow
-@each_family
-def test_logprobs_are_transformers(gpu, tiny_model, family):  # noqa: F811
-    """The median, because bf16 picks another entry or expert than fp32 at a few positions."""
-    folder, errors = tiny_model(family), []
-    with redline.Engine(folder, **gpu) as engine:
-        for case in cases_of(folder)[: None if gpu["device"] == "cuda" else 1]:
+def assert_logprobs_are_transformers(folder, settings, cases):
+    """Checks the median, since bf16 picks another entry or expert than fp32 at a few positions."""
+    errors = []
+    with redline.Engine(folder, **settings) as engine:
+        for case in cases[: None if settings["device"] == "cuda" else 1]:
             scored = case["prompt_ids"] + case["output_ids"], {"max_new_tokens": 1}
             [reply] = generate(engine, [scored], score_prompts=True)
             found = reply["input_token_logprobs"][-len(case["logprobs"]) :]
             errors += [abs(a[0] - b) for a, b in zip(found, case["logprobs"], strict=True)]
     assert statistics.median(errors) < BF16_LOGPROB_ERROR, errors
+
+
+@pytest.mark.slow
+@each_family
+def test_logprobs_are_transformers(gpu, tiny_model, family):  # noqa: F811
+    assert_logprobs_are_transformers(tiny_model(family), gpu, cases_of(tiny_model(family)))
 
 
 @pytest.mark.slow
@@ -59,10 +63,12 @@ def test_the_heads_drafts_change_no_bit(gpu, tiny_model, family):  # noqa: F811
 def test_graphs_crowds_hits_preemption_and_drafts_change_no_bit(
     tiny_model, family, cache, algorithm
 ):
-    folder, settings = (
-        tiny_model(family),
-        COMMON | {"kv_cache_dtype": cache, "max_total_tokens": 2**19},
-    )
+    assert_serving_changes_no_bit(tiny_model(family), cache, algorithm)
+
+
+def assert_serving_changes_no_bit(folder, cache, algorithm, **settings):
+    """Compares plain answers with those under graphs, a crowd, a hit, preemption and drafts."""
+    settings |= COMMON | {"kv_cache_dtype": cache, "max_total_tokens": 2**19}
     with redline.Engine(folder, max_running_requests=1, **OFF, **settings) as engine:
         alone = generate(engine, PROBES, score_prompts=True)
     settings |= {"speculative_algorithm": algorithm, "chunked_prefill_size": 256}
