@@ -212,6 +212,7 @@ def test_serving_launches_every_source(card):
     sources -= {"ops/sampling/merge_samples.cu"}
     if not card.has_wgmma:
         sources -= {"ops/gemm/wide_gemm.cu", "ops/delta/gate_outputs.cu"}
+        sources.remove("ops/mla/masked_attention.cu")
     if card.capability == (12, 1):  # too few SMs for a warp to have only one tile
         sources.remove("ops/moe_single_token/moe_single_token.cu")
     assert {kernel.source for kernel in launches(card)} == sources

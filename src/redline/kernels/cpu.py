@@ -101,7 +101,6 @@ class CpuKernels:
             kernel.compile()
         self.locate_tokens = cache_rows.locate_tokens
         self.store_latents = partial(cpu_store.store_latents, team)
-        self.compress = partial(compressor.compress, team)
         self.index_topk = partial(indexer.index_topk, team)
         self.mla_attend = partial(mla.mla_attend, team)
         self.compressed_attend = partial(mla.compressed_attend, team)

@@ -14,7 +14,6 @@ from redline.kernels.interface import Operation
 from redline.kernels.layer_weights import MoeWeights
 from redline.kernels.ops.attention.gpu import PagedAttention
 from redline.kernels.ops.block_index import gpu as block_index
-from redline.kernels.ops.compressor.gpu import compress
 from redline.kernels.ops.delta.gpu import DeltaRule
 from redline.kernels.ops.embedding import gpu as embedding
 from redline.kernels.ops.gated_residual import gpu as gated_residual
@@ -24,7 +23,8 @@ from redline.kernels.ops.gemm.table import load_tiles
 from redline.kernels.ops.gemm.tiles import block_ks
 from redline.kernels.ops.hyper_connections.gpu import hc_mix
 from redline.kernels.ops.indexer.gpu import index_topk
-from redline.kernels.ops.mla import gpu as mla
+from redline.kernels.ops.mla import gpu_store as mla
+from redline.kernels.ops.mla.gpu import SparseAttention
 from redline.kernels.ops.moe_single_token.gpu import SingleTokenMoe
 from redline.kernels.ops.ngram import gpu as ngram
 from redline.kernels.ops.norm.gpu import add_norm, sum_block_output
@@ -72,9 +72,8 @@ class GpuKernels:
         self.delta_net = DeltaRule(runtime, self.gemms.prefetch_order)
         self.locate_tokens = partial(mla.locate_tokens, runtime)
         self.store_latents = partial(mla.store_latents, runtime)
-        self.compress = partial(compress, runtime)
         self.index_topk = partial(index_topk, runtime)
-        attention = mla.SparseAttention(runtime)
+        attention = SparseAttention(runtime)
         self.mla_attend, self.compressed_attend = attention.mla, attention.compressed
         self.store_rings = partial(mla.store_rings, runtime)
         self.hc_mix = partial(hc_mix, runtime)

@@ -40,7 +40,7 @@ from redline.kernels.layer_weights import (
     SharedExpert,
 )
 from redline.kernels.sampling_rows import Samples
-from redline.spec.layers.cache import Pool, Ring
+from redline.spec.layers.cache import Ring
 
 Packed = Any  # weights in the layout of the device that packed them; has `nbytes`, `takes_fp8`
 Routing = Any  # has `ids` (int32) and `weights` (fp32), both [tokens, k], best expert first
@@ -53,8 +53,8 @@ Operation = Literal[
     "sigmoid_gate",  # `Rope.gated` and `SharedExpert.logits`
     "delta_net",
     "mla",  # `store_latents` and `mla_attend`
-    "compressed_attention",  # `store_latents`, `compress`, `compressed_attend` and `store_rings`
-    "compressor",  # `compress` and `store_rings`
+    "compressed_attention",  # `store_latents`, `compressed_attend` and `store_rings`
+    "compressor",  # `store_latents` with `pooled`, and `store_rings`
     "indexer",  # `index_topk`
     "moe",  # `route`, `experts` and `shared_experts`
     "scored_routing",  # `route_scored`
@@ -260,30 +260,26 @@ class Kernels(Protocol):
         """
 
     def store_latents(
-        self, x: Tensor, norms: LatentNorms, rotations: Tensor, cache: SparseCache, batch: Batch
-    ) -> tuple[Tensor, Tensor | None]:
-        """`x` is [query latent, KV row] and maybe an index key. Returns the normed query latent.
-
-        The KV row is normed and its end is rotated; the key is normed and its start is rotated.
-        Both are cached. A layer with a sliding window still needs its ring as it is, so there the
-        rows are not cached: they are the second result, in the cache's format.
-        """
-
-    def compress(
         self,
         x: Tensor,
-        weights: Compression,
+        norms: LatentNorms,
         rotations: Tensor,
-        arena: Arena,
-        tail: Ring,
-        pool: Pool,
-        slot_tokens: Tensor,
+        cache: SparseCache,
         batch: Batch,
-    ) -> None:
-        """Stores a compressed entry in `pool` for each token that ends a block of tokens.
+        pooled: Sequence[tuple[Tensor, Compression]] = (),
+        slot_tokens: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None, list[tuple[Ring, Tensor]]]:
+        """`x` is [query latent, KV row] and maybe an index key. All three are normed.
 
-        `x` is fp32 [values, logits], and may be columns of a wider tensor. Inputs from earlier
-        steps are read from `tail`. `ops/compressor/reference.py` has the maths.
+        The KV row's end and the key's start are rotated, and both are cached. A layer with a
+        sliding window may still need its ring as it is, and then the rows wait for `store_rings`.
+
+        `pooled` has the inputs and weights of the compressors in `LayerCache.compressed`. Each
+        stores an entry for every token that ends a block; `ops/compressor/reference.py` has the
+        maths. Its inputs are fp32 [values, logits], and may be columns of a wider tensor.
+
+        Returns the query's latent; with a sliding window, the rows in the cache's format; and what
+        is left for `store_rings`.
         """
 
     def index_blocks(

@@ -92,11 +92,10 @@ class Layer:
         signs = torch.where(batch.positions >= wrong_from, -1, 1)[:, None]
         x = {name: values[batch.positions] * signs for name, values in self.inputs.items()}
         slot_tokens, picks = kernels.locate_tokens(batch), None
-        latent, rows = kernels.store_latents(x["down"], self.norms, rotations, cache, batch)
-        for name, (weights, tail, pool) in self.compressors.items():
-            kernels.compress(
-                x[name], weights, rotations, cache.arena, tail, pool, slot_tokens, batch
-            )
+        pooled = [(x[name], weights) for name, (weights, _, _) in self.compressors.items()]
+        latent, rows, rings = kernels.store_latents(
+            x["down"], self.norms, rotations, cache, batch, pooled, slot_tokens
+        )
         if cache.layer.keys:
             picks = kernels.index_topk(x["index"], x["weights"], PICKS, rotations, cache, batch)
         if rows is None:
@@ -105,10 +104,7 @@ class Layer:
         else:
             given = x["queries"], rows, picks, self.sinks, self.window, EPS, SCALE
             out = kernels.compressed_attend(*given, rotations, cache, slot_tokens, batch)
-            tails = [(tail, x[name]) for name, (_, tail, _) in self.compressors.items()]
-            kernels.store_rings(
-                [(cache.layer.window, rows), *tails], cache.arena, slot_tokens, batch
-            )
+            kernels.store_rings(rings, cache.arena, slot_tokens, batch)
         return SimpleNamespace(latent=latent, rows=rows, picks=picks, out=out)
 
     def stored(self, pool):

@@ -36,7 +36,7 @@ class TensorMap:
 
 
 Field = Tensor | TensorMap | int | float | None  # a tensor is a pointer, and a number has 32 bits
-Struct = tuple[Field, ...]
+Struct = tuple["Field | Struct", ...]
 Argument = Field | Struct
 
 

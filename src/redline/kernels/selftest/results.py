@@ -45,19 +45,26 @@ SHORT = Sizes(
         SparseCase(1, 16, "fp8_e4m3", 700, 70, pool=4),
     ),
 )
+_EVERY_KIND = [
+    SparseCase(ratio, heads, dtype, context, picks, pool=pool)
+    for ratio, rank_heads, picks, pool in (
+        *((1, 8, 2048, 1), (1, 16, 512, 4)),
+        *((4, 16, 512, 1), (128, 16, 0, 1), (0, 16, 0, 1)),
+    )
+    for heads, context in ((64, 160), (64, 1000), (64, 32_000), (rank_heads, 128_000))
+    for dtype in ("bf16", "fp8_e4m3")
+]
+# On Hopper, the first tokens of these score all their rows, and the last ones gather their picks.
+_LONG_PROMPTS = (
+    SparseCase(1, 8, "bf16", 10_400, 2048, tokens=2200),
+    SparseCase(1, 16, "fp8_e4m3", 8400, 512, tokens=1100, pool=4),
+    SparseCase(4, 8, "bf16", 10_400, 512, tokens=2200),
+)
 FULL = Sizes(
     (1, 3, 13, 2, 8, 32, 64, 100, 256, 700, 2100),
     *(2048, 768, 128, 8, ((32, 4, 128), (9, 3, 64), (32, 2, 256)), 9000, 151_936),
     ((16, 64), (2, 4)),
-    tuple(
-        SparseCase(ratio, heads, dtype, context, picks, pool=pool)
-        for ratio, rank_heads, picks, pool in (
-            *((1, 8, 2048, 1), (1, 16, 512, 4)),
-            *((4, 16, 512, 1), (128, 16, 0, 1), (0, 16, 0, 1)),
-        )
-        for heads, context in ((64, 160), (64, 1000), (64, 32_000), (rank_heads, 128_000))
-        for dtype in ("bf16", "fp8_e4m3")
-    ),
+    (*_EVERY_KIND, *_LONG_PROMPTS),
     (64, 16),
 )
 

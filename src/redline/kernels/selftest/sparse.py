@@ -1,5 +1,6 @@
 """Checks of the kernels that GLM and DeepSeek-V4 need, at their published widths."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ from redline.spec.layers.rope import RopeSpec
 from redline.spec.step import PAGE_TOKENS
 
 _RANK, _VALUES, _ROPE, _KEY, _QUERY, _EPS = 320, 512, 64, 128, 256, 1e-6
-_SCALE = 0.1
+_SCALE, _DRAFTS = 0.1, 3
 _HYPER_CONNECTION_ERROR = 5e-5  # the GEMM for their logits keeps 16 bits of each operand
 # The first token that is run is at a multiple of this, so that no compressed block is cut.
 _ALIGNMENT = 128
@@ -81,11 +82,14 @@ def _description(case: SparseCase) -> MlaSpec | CompressedSpec:
 class _Layer:
     """Runs a context's last tokens. The earlier entries are random, and shared by all rows."""
 
-    def __init__(self, kernels: GpuKernels, inputs: Inputs, case: SparseCase) -> None:
+    def __init__(
+        self, kernels: GpuKernels, inputs: Inputs, case: SparseCase, is_prompt: bool
+    ) -> None:
+        self._is_prompt = is_prompt
         self._kernels, self._inputs, self.case, spec = kernels, inputs, case, _description(case)
         self.start = max(case.context - case.tokens, 0) // _ALIGNMENT * _ALIGNMENT
         self.end = self.start + case.tokens
-        layout = cache_layout([spec.cache(case.cache_dtype, 0)] * 2)
+        layout = cache_layout([spec.cache(case.cache_dtype, _DRAFTS)] * 2)
         self._tables = inputs.tables(3, self.end + _ALIGNMENT)
         self._tables.pages[1:, : self.start // PAGE_TOKENS] = self._tables.pages[
             0, : self.start // PAGE_TOKENS
@@ -123,28 +127,32 @@ class _Layer:
         self.x = {name: inputs.normal(case.tokens, width) for name, width in widths.items()}
         self.x["weights"] = inputs.normal(case.tokens, spec.indexer.heads).float()
         self.compressors = []
-        for tail, pool in (layer.tail, layer.entries), (layer.key_tail, layer.keys):
-            if tail and pool:
-                offsets = inputs.normal(pool.ratio, tail.format.width // 2).float()
-                bias = inputs.around_one(pool.format.width) - 1 if case.pool > 1 else None
-                weights = Compression(offsets, inputs.around_one(pool.format.width), _EPS, bias)
-                x = inputs.normal(case.tokens, tail.format.width).float()
-                self.compressors.append((x, weights, tail, pool))
+        for tail, pool in layer.compressed:
+            offsets = inputs.normal(pool.ratio, tail.format.width // 2).float()
+            bias = inputs.around_one(pool.format.width) - 1 if case.pool > 1 else None
+            weights = Compression(offsets, inputs.around_one(pool.format.width), _EPS, bias)
+            self.compressors.append(
+                (inputs.normal(case.tokens, tail.format.width).float(), weights)
+            )
 
-    def run(self, *spans: Span) -> _Output:
+    def run(self, span: Span, others: int = 0) -> _Output:
+        """Runs the span after so many prompt tokens of request 2, whose results are dropped."""
         kernels, cache, rotations = self._kernels, self.cache, self.rotations
-        alone = len(spans) == 1 and spans[0][2] == 1
-        batch = self._inputs.batch(self._tables, spans if alone else [], [] if alone else spans)
+        spans = [(2, self.start, others)] * bool(others) + [span]
+        prompts = others + span[2] * self._is_prompt
+        batch = dataclasses.replace(
+            self._inputs.batch(self._tables, [], spans),
+            decoding=not prompts and span[2] <= 1 + _DRAFTS,
+            prompt_count=self._inputs.ints([prompts]) if prompts else None,
+        )
         own = batch.positions - self.start
         x = {name: values[own] for name, values in self.x.items()}
-        tails = [(tail, values[own]) for values, _, tail, _ in self.compressors]
+        pooled = [(values[own], weights) for values, weights in self.compressors]
         slot_tokens, picks = kernels.locate_tokens(batch), None
         settle(batch.count)
-        query, rows = kernels.store_latents(x["down"], self.norms, rotations, cache, batch)
-        for (tail, values), (_, weights, _, pool) in zip(tails, self.compressors, strict=True):
-            kernels.compress(
-                values, weights, rotations, cache.arena, tail, pool, slot_tokens, batch
-            )
+        query, rows, rings = kernels.store_latents(
+            x["down"], self.norms, rotations, cache, batch, pooled, slot_tokens
+        )
         settle(batch.count)
         if cache.layer.keys:
             picks = kernels.index_topk(
@@ -160,10 +168,9 @@ class _Layer:
             mixed = kernels.compressed_attend(
                 x["queries"], rows, picks, *constants, cache, slot_tokens, batch
             )
-            tails.insert(0, (cache.layer.window, rows))
-        if tails:
-            kernels.store_rings(tails, cache.arena, slot_tokens, batch)
-        return _Output(query, rows, picks, mixed)
+        kernels.store_rings(rings, cache.arena, slot_tokens, batch)
+        rows, picks = (None if each is None else each[others:] for each in (rows, picks))
+        return _Output(query[others:], rows, picks, mixed[others:])
 
     def cached(self, pool: Pool) -> Tensor:
         """Decodes the entries that request 0 has in the pool."""
@@ -184,20 +191,22 @@ class _Layer:
 
 
 def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    for case in sizes.sparse:
-        layer = _Layer(kernels, inputs, case)
+    # Only Hopper has a kernel of its own for prompt tokens.
+    kinds = (False, True) if kernels.runtime.card.has_wgmma else (False,)
+    for case, is_prompt in itertools.product(sizes.sparse, kinds):
+        layer = _Layer(kernels, inputs, case, is_prompt)
         start, end, x = layer.start, layer.end, layer.x
+        cuts = start, start + 3, end - 6, end - 5, end - 1, end
+        pieces = [layer.run((1, a, b - a), 3 * (a < end - 6)) for a, b in itertools.pairwise(cuts)]
         whole, resumed = layer.run((0, start, case.tokens)), layer.resume()
-        cuts = start, start + 3, end - 6, end - 2, end - 1, end
-        pieces = [layer.run((1, a, b - a)) for a, b in itertools.pairwise(cuts)]
         same = same_bits(torch.cat([piece.mixed for piece in pieces]), whole.mixed)
         same &= same_bits(resumed, whole.mixed[layer.cut - start :])
 
         name = f"{case.heads} heads, ratio {case.ratio}, {case.cache_dtype}, {case.context} tokens"
-        name += f", pools of {case.pool}" * (case.pool > 1)
+        name += f", pools of {case.pool}" * (case.pool > 1) + ", as a prompt" * is_prompt
         parts, angles = layer.cache.layer, layer.rotations[start:]
         query, *made = mla.latents(x["down"], layer.norms, layer.width, angles)
-        made += [compressor.compress(*each[:2], angles) for each in layer.compressors]
+        made += [compressor.compress(*each, angles) for each in layer.compressors]
         pools = [layer.cached(pool) for pool in (parts.entries, parts.keys) if pool]
         ratios = [pool.ratio for pool in (parts.entries, parts.keys) if pool]
         stored = [pool[start // ratio :] for pool, ratio in zip(pools, ratios, strict=True)]

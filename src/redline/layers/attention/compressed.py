@@ -32,22 +32,21 @@ class CompressedAttention(AttentionLayer):
         step.slot_tokens = self._kernels.locate_tokens(step.batch)
 
     def __call__(self, x: Tensor, cache: SparseCache, step: ForwardPass) -> BlockOutput:
-        kernels, rotations, (arena, layer) = self._kernels, self._rotations, cache
+        kernels, rotations = self._kernels, self._rotations
         batch, count, slot_tokens = step.batch, step.batch.count, step.slot_tokens
         if self._plain:
             plain = self._plain(x, count, fp32=True)
             down = self._down.overlapped(x, count)()
         else:
             down = self._down(x, count)
-        latent, rows = kernels.store_latents(down, self._norms, rotations, cache, batch)
-        assert layer.window is not None and rows is not None and slot_tokens is not None
-        rings = [(layer.window, rows)]
-        targets = (layer.tail, layer.entries), (layer.key_tail, layer.keys)
-        for weights, (tail, pool) in zip(self._compressors, targets, strict=False):
-            assert tail is not None and pool is not None
+        pooled = []
+        for weights, (tail, _) in zip(self._compressors, cache.layer.compressed, strict=True):
             inputs, plain = plain.tensor_split([tail.format.width], dim=1)
-            kernels.compress(inputs, weights, rotations, arena, tail, pool, slot_tokens, batch)
-            rings.append((tail, inputs))
+            pooled.append((inputs, weights))
+        latent, rows, rings = kernels.store_latents(
+            down, self._norms, rotations, cache, batch, pooled, slot_tokens
+        )
+        assert rows is not None and slot_tokens is not None
         picks = None
         if self._spec.indexed:  # what is left of `plain` is the indexer's head weights
             index_queries, top_k = self._index_queries(latent, count), self._spec.indexer.top_k
@@ -60,12 +59,12 @@ class CompressedAttention(AttentionLayer):
             *given, *self._constants, rotations, cache, slot_tokens, batch
         )
         if not batch.block:
-            kernels.store_rings(rings, arena, slot_tokens, batch)
+            kernels.store_rings(rings, cache.arena, slot_tokens, batch)
         return BlockOutput(self._out(kernels.batched_gemm(mixed, self._grouped, count), count))
 
     def store(self, x: Tensor, cache: SparseCache, batch: Batch) -> None:
         kernels = self._kernels
         slot_tokens, down = kernels.locate_tokens(batch), self._down(x, batch.count)
-        _, rows = kernels.store_latents(down, self._norms, self._rotations, cache, batch)
-        assert cache.layer.window is not None and rows is not None and not self._compressors
-        kernels.store_rings([(cache.layer.window, rows)], cache.arena, slot_tokens, batch)
+        assert not self._compressors
+        _, _, rings = kernels.store_latents(down, self._norms, self._rotations, cache, batch)
+        kernels.store_rings(rings, cache.arena, slot_tokens, batch)

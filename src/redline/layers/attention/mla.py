@@ -75,15 +75,17 @@ class Mla(AttentionLayer):
 
         Without `plain` there are no head weights, and no pooled keys are made.
         """
-        kernels, batch, (arena, layer) = self._kernels, step.batch, cache
-        down = self._down(x, batch.count)
+        kernels, batch, located = self._kernels, step.batch, step.slot_tokens
+        down, pooled = self._down(x, batch.count), []
         head_weights = plain.overlapped(x, batch.count, fp32=True)() if plain else None
-        latent, _ = kernels.store_latents(down, self._norms, self._rotations, cache, batch)
         if self._pooling and head_weights is not None:
-            tail, located = layer.key_tail, step.slot_tokens
-            assert tail and layer.keys and located is not None
+            ((tail, _),) = cache.layer.compressed
             inputs, head_weights = head_weights.tensor_split([tail.format.width], dim=1)
-            where = self._rotations, arena, tail, layer.keys, located, batch
-            kernels.compress(inputs, self._pooling, *where)
-            kernels.store_rings([(tail, inputs)], arena, located, batch)
+            pooled.append((inputs, self._pooling))
+        latent, _, rings = kernels.store_latents(
+            down, self._norms, self._rotations, cache, batch, pooled, located
+        )
+        if rings:
+            assert located is not None
+            kernels.store_rings(rings, cache.arena, located, batch)
         return latent, head_weights

@@ -90,6 +90,12 @@ class LayerCache(NamedTuple):
     state_index: int = 0  # among the layers that have state
 
     @property
+    def compressed(self) -> list[tuple[Ring, Pool]]:
+        """For each compressor, the ring of its inputs and the pool that it fills."""
+        pairs = (self.tail, self.entries), (self.key_tail, self.keys)
+        return [(tail, pool) for tail, pool in pairs if tail and pool]
+
+    @property
     def is_only_state(self) -> bool:
         return self == LayerCache(state_bytes=self.state_bytes)
 

@@ -11,11 +11,11 @@ struct Softmax {
   float top[2] = {-1e30f, -1e30f}, total[2] = {}, kept[2];
 
   // Turns scores into weights. `visible` is the last key of the block that each row may see.
-  template <int COLUMNS, bool MASKED>
+  template <int COLUMNS, bool MASKED, int OWN_ROWS = 2>
   DEVICE void weigh(float* s, const int* visible, float scale) {
-    pin_all<COLUMNS / 2>(s);
+    if (OWN_ROWS == 2) pin_all<COLUMNS / 2>(s);
 #pragma unroll
-    for (int r = 0; r < 2; r++) {
+    for (int r = 0; r < OWN_ROWS; r++) {
       float largest = minus_infinity(), sum = 0.f;
 #pragma unroll
       for (int i = 0; i < COLUMNS / 4; i++) {
@@ -35,6 +35,11 @@ struct Softmax {
       kept[r] = fast_exp2(top[r] - new_top);
       top[r] = new_top, total[r] = fmaf(total[r], kept[r], sum);
     }
+  }
+
+  // Starts row `r` with a logit that has a weight but no value.
+  DEVICE void add_sink(int r, float logit) {
+    top[r] = logit * LOG2_E, total[r] = threadIdx.x % 4 == 0;
   }
 
   // Takes in an earlier split's softmax for row `r`, and gives the factors for both splits' sums.

@@ -1,32 +1,33 @@
-"""Launches compress.cu."""
+"""Describes a compressor to compress.cuh, and launches compress.cu."""
 
 from torch import Tensor
 
-from redline.kernels.batch import Arena, Batch
+from redline.kernels.batch import Arena
 from redline.kernels.cuda.compiler import kernel
-from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.gpu_rows import format_defines, pool_of, ring_of, rotations_of, tokens_of
+from redline.kernels.cuda.runtime import Runtime, Struct
+from redline.kernels.gpu_rows import NO_RING, format_defines, pool_of, ring_of, rotations_of
 from redline.kernels.layer_weights import Compression
 from redline.spec.layers.cache import Pool, Ring
 
+NO_COMPRESSOR: Struct = None, None, None, NO_RING, (None, 0, 0, 1, 0), 0.0
 
-def compress(
-    runtime: Runtime,
-    x: Tensor,
-    weights: Compression,
-    rotations: Tensor,
-    arena: Arena,
-    tail: Ring,
-    pool: Pool,
-    slot_tokens: Tensor,
-    batch: Batch,
-) -> None:
-    overlaps = weights.offsets.shape[1] > pool.format.width
-    defines = {"RATIO": pool.ratio, "OVERLAP": overlaps, "LAYER_NORM": weights.bias is not None}
-    defines |= format_defines("ROW", pool.format)
-    runtime.launch(
-        kernel("ops/compressor/compress.cu", pool.format.width, **defines),
-        len(x),
-        *(weights.offsets, weights.gain, rotations_of(rotations), tokens_of(batch, slot_tokens)),
-        *(ring_of(arena, tail, x), pool_of(arena, pool), float(weights.eps), weights.bias),
-    )
+
+class Compressor:
+    """One compressor with a step's inputs `x`. `struct` and `defines` are for compress.cuh."""
+
+    def __init__(
+        self, x: Tensor, weights: Compression, arena: Arena, tail: Ring, pool: Pool
+    ) -> None:
+        self.x, self.tail, self.pool = x, tail, pool
+        where = ring_of(arena, tail, x), pool_of(arena, pool)
+        self.struct = weights.offsets, weights.gain, weights.bias, *where, float(weights.eps)
+        self.defines = {
+            "RATIO": pool.ratio,
+            "OVERLAP": weights.offsets.shape[1] > pool.format.width,
+            "LAYER_NORM": weights.bias is not None,
+        }
+
+    def launch(self, runtime: Runtime, rotations: Tensor, tokens: Struct) -> None:
+        defines = self.defines | format_defines("ROW", self.pool.format)
+        build = kernel("ops/compressor/compress.cu", self.pool.format.width, **defines)
+        runtime.launch(build, len(self.x), self.struct, rotations_of(rotations), tokens)

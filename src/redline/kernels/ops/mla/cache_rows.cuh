@@ -30,16 +30,6 @@ struct RowFormat {
     return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
   }
 
-  static DEVICE uint4 read(const u8* row, int chunk) {
-    if (chunk * 8 >= CODED) return unscaled(row, chunk);
-    const float scale = scale_of(row, chunk);
-    float v[8];
-    unpack_bf16x8(v, unscaled(row, chunk));
-#pragma unroll
-    for (int i = 0; i < 8; i++) v[i] *= scale;
-    return pack_bf16x8(v);
-  }
-
   // Quantizes and writes a row. Whole warps call this, with adjacent chunks in adjacent lanes.
   // Chunks past the row's end do nothing.
   static DEVICE void write(u8* row, int chunk, const float* v) {
@@ -104,6 +94,12 @@ struct Rotations {
     load_floats<4>(rotation.cos, row), load_floats<4>(rotation.sin, row + dims / 2);
     return rotation;
   }
+
+  // Loads the inverse of one pair's rotation.
+  DEVICE void inverse(float& cos, float& sin, int pair, int position) const {
+    const float* row = table + (size_t)position * dims + pair;
+    cos = row[0], sin = -row[dims / 2];
+  }
 };
 
 // The step's tokens, as in `Batch`.
@@ -144,7 +140,7 @@ struct Pool {
 struct RowRing {
   u8* arena;
   const int* tables;
-  const u8* fresh;  // the rows of this step's tokens, which are not in the ring yet
+  const u8* fresh;  // the rows of this step's tokens; null if they are in the ring already
   int page_bytes, row_bytes, fresh_pitch, table_pages, first, slots;
 
   DEVICE u8* slot(int table, int position) const {
@@ -156,7 +152,21 @@ struct RowRing {
   // A position's row, from this step if it is there, and otherwise from the ring.
   DEVICE const u8* recent(const Tokens& tokens, int row, int position) const {
     const u8* kept = slot(row, position);
-    const int token = tokens.find(row, position);
+    const int token = fresh ? tokens.find(row, position) : -1;
     return token < 0 ? kept : fresh + (size_t)token * fresh_pitch;
   }
 };
+
+DEVICE void copy_row(u8* to, const u8* from, int bytes, int thread, int threads) {
+  constexpr int AT_ONCE = 4;  // loads in flight
+  for (int first = thread; first < bytes / 8; first += AT_ONCE * threads) {
+    uint2 v[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++)
+      if (first + i * threads < bytes / 8)
+        v[i] = load_fresh((const uint2*)from + first + i * threads);
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++)
+      if (first + i * threads < bytes / 8) ((uint2*)to)[first + i * threads] = v[i];
+  }
+}

@@ -1,5 +1,6 @@
 """Norms a token's latents on the CPU, and rotates and stores those that are cached."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,9 @@ from redline.kernels.jit.rows import (
 )
 from redline.kernels.jit.simd import copy, layer_norm, rms_norm
 from redline.kernels.jit.threads import ThreadTeam
-from redline.kernels.layer_weights import LatentNorms
+from redline.kernels.layer_weights import Compression, LatentNorms
+from redline.kernels.ops.compressor.cpu import compress
+from redline.spec.layers.cache import Ring
 
 
 class _Store(NamedTuple):
@@ -74,7 +77,9 @@ def store_latents(
     rotations: Tensor,
     cache: SparseCache,
     batch: Batch,
-) -> tuple[Tensor, Tensor | None]:
+    pooled: Sequence[tuple[Tensor, Compression]] = (),
+    slot_tokens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, list[tuple[Ring, Tensor]]]:
     (tokens, width), (arena, layer), rank = x.shape, cache, len(norms.query_gain)
     target = layer.window or layer.entries
     assert target is not None
@@ -103,4 +108,9 @@ def store_latents(
         tokens_of(batch),
     )
     team.run(store_kernel, job, tokens, width)
-    return queries, fresh
+    rings = [(layer.window, fresh)] if layer.window and fresh is not None else []
+    for (inputs, weights), (tail, pool) in zip(pooled, layer.compressed, strict=False):
+        assert slot_tokens is not None
+        compress(team, inputs, weights, rotations, arena, tail, pool, slot_tokens, batch)
+        rings.append((tail, inputs))
+    return queries, fresh, rings

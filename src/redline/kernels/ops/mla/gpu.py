@@ -1,14 +1,14 @@
-"""Launches the kernels of MLA and compressed attention, and those that write their cache."""
+"""Launches the attention kernels of MLA and compressed attention."""
 
 import dataclasses
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Arena, Batch, SparseCache
+from redline.kernels.batch import Batch, PickedBlocks, SparseCache
 from redline.kernels.cuda.compiler import kernel
-from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.cuda.runtime import Runtime, Struct
 from redline.kernels.gpu_rows import (
     NO_RING,
     format_defines,
@@ -17,73 +17,71 @@ from redline.kernels.gpu_rows import (
     rotations_of,
     tokens_of,
 )
-from redline.kernels.layer_weights import LatentNorms
-from redline.spec.layers.cache import Ring, RowFormat
+from redline.kernels.ops.attention.gpu import mask_picks
+from redline.kernels.ops.mla.gpu_store import caches_window_first
+from redline.spec.layers.cache import RowFormat
+from redline.spec.step import PAGE_TOKENS
 
+_VALUES, _THREADS = 512, 384
 # These sizes mirror sparse_attention.cu, splits.cuh and merge_splits.cu.
-_KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 32, 384
-_STORED_FLOATS, _MERGE_THREADS, _MERGE_BLOCKS = 8 * (_VALUES + 2), 128, 8
-_MAX_STAGES, _BARRIER_BYTES, _STATIC_BYTES = 4, 16, 1024
-_LOCATE = kernel("ops/mla/locate_tokens.cu", 256)
+_KEYS, _SPLIT_KEYS, _MAX_SPLITS, _MERGE_THREADS = 32, 64, 32, 64
+_TILE_SCORE_BYTES, _BARRIER_BYTES, _STATIC_BYTES = 2048, 32, 1024
+# These mirror masked_attention.cu. A slot holds the sums of one group of query rows.
+_GROUP_ROWS, _SPLIT_ENTRIES, _SLOT_FLOATS, _HANDOVER_BYTES = 64, 2048, 8 * 33 * 128, 9216
+_SLOTS_PER_SM = 2
+_MASK_STEP = 256  # positions; masks are read in words of 64 bits, and a bit has up to four
+_MAX_STAGES = 5
 
 
-def locate_tokens(runtime: Runtime, batch: Batch) -> Tensor:
-    slot_tokens = batch.slots.new_empty(batch.tables.history.numel())
-    blocks = -(-len(batch.slots) // 256)
-    runtime.launch(_LOCATE, blocks, batch.count, batch.slots, slot_tokens)
-    return slot_tokens
+class _Call(NamedTuple):
+    """What both kernels take. The structs are those of the CUDA sources."""
+
+    absorbed: Tensor | None
+    queries: Tensor
+    scale: float
+    eps: float
+    picks: Tensor | None
+    sinks: Tensor | None
+    rotations: Struct
+    tokens: Struct
+    ring: Struct
+    entries: Struct
+    row: RowFormat
+    heads: int
+    ratio: int  # 0 in a layer without entries
+    window: int = 0
+    pool: int = 1
+
+    @property
+    def top_k(self) -> int:
+        return 0 if self.picks is None else self.picks.shape[1]
+
+    @property
+    def query_struct(self) -> Struct:
+        return self.absorbed, self.queries, float(self.scale), float(self.eps)
+
+    @property
+    def defines(self) -> dict[str, int]:
+        sizes = {"HEADS": self.heads, "WINDOW": self.window, "POOL": self.pool}
+        query_dim = self.queries.shape[1] // self.heads
+        return sizes | {"QUERY_DIM": query_dim} | format_defines("ROW", self.row)
 
 
-def store_latents(
-    runtime: Runtime,
-    x: Tensor,
-    norms: LatentNorms,
-    rotations: Tensor,
-    cache: SparseCache,
-    batch: Batch,
-) -> tuple[Tensor, Tensor | None]:
-    (arena, layer), rank = cache, len(norms.query_gain)
-    target, keys = layer.window or layer.entries, None if norms.key_gain is None else layer.keys
-    assert target is not None
-    row, queries = target.format, x.new_empty(len(x), rank)
-    # sparse_attention.cu copies multiples of 16 bytes, so it may read into one spare row.
-    fresh = arena.data.new_empty(len(x) + 1, row.nbytes)[:-1] if layer.window else None
-    warps = -(-rank // 256) + -(-row.width // 256) + (keys is not None)
-    formats = format_defines("ROW", row) | format_defines("KEY", keys and keys.format)
-    runtime.launch(
-        kernel(
-            "ops/mla/store_latents.cu", warps * 32, RANK=rank, NORMED=len(norms.row_gain), **formats
-        ),
-        len(x),
-        *(x, norms.query_gain, norms.row_gain, norms.key_gain, norms.key_bias),
-        *(rotations_of(rotations), tokens_of(batch)),
-        *(pool_of(arena, layer.entries), pool_of(arena, keys), queries, fresh),
-        *(x.stride(0) // 8, float(norms.eps), float(norms.key_eps)),
-    )
-    return queries, fresh
+def masked_reach(heads: int, picked_tokens: int) -> int:
+    """On Hopper, the position from which it is faster to gather a prompt token's own picks.
 
-
-def store_rings(
-    runtime: Runtime,
-    rings: Sequence[tuple[Ring, Tensor]],
-    arena: Arena,
-    slot_tokens: Tensor,
-    batch: Batch,
-) -> None:
-    given = [ring_of(arena, *each) for each in rings] + [NO_RING] * (3 - len(rings))
-    blocks = {True: 0 if batch.decoding else len(arena.snapshots), False: len(batch.rows)}
-    for of_snapshots, count in blocks.items():
-        if count:
-            build = kernel("ops/mla/store_rings.cu", 256, SNAPSHOTS=of_snapshots)
-            rest = len(rings), arena.snapshots, arena.snapshot_count
-            runtime.launch(build, count * len(rings), tokens_of(batch, slot_tokens), *given, *rest)
+    Gathering costs the same for 8 heads as for 16, whereas scoring every row costs by the head.
+    """
+    return -(-picked_tokens * (5 if heads <= 8 else 4) // _MASK_STEP) * _MASK_STEP
 
 
 class SparseAttention:
-    """Launches sparse_attention.cu, and merge_splits.cu when a small step shares its splits."""
+    """Launches sparse_attention.cu, and masked_attention.cu for the prompt tokens that it takes."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+        self._runtime, self._slots = runtime, _SLOTS_PER_SM * runtime.card.sm_count
+        counters = 1 + self._slots * _GROUP_ROWS * 8
+        self._counters = torch.zeros(counters, dtype=torch.int32, device=runtime.device)
 
     def mla(
         self,
@@ -97,13 +95,19 @@ class SparseAttention:
         pool: int = 1,
         picked_at: Tensor | None = None,
     ) -> Tensor:
-        assert cache.layer.entries is not None
-        heads, row = absorbed.shape[1] // _VALUES, cache.layer.entries.format
-        own_positions = None
+        entries, own_positions = cache.layer.entries, None
+        assert entries is not None
         if picked_at is not None:
             own_positions, batch = batch.positions, dataclasses.replace(batch, positions=picked_at)
-        inputs = absorbed, queries, picks, None, rotations_of(rotations), tokens_of(batch), NO_RING
-        return self._attend(inputs, row, heads, 0, scale, 0.0, cache, pool, own_positions)
+        call = _Call(
+            *(absorbed, queries, scale, 0.0, picks, None),
+            *(rotations_of(rotations), tokens_of(batch), NO_RING, pool_of(cache.arena, entries)),
+            row=entries.format,
+            heads=absorbed.shape[1] // _VALUES,
+            ratio=1,
+            pool=pool,
+        )
+        return self._attend(call, batch, own_positions)
 
     def compressed(
         self,
@@ -119,67 +123,111 @@ class SparseAttention:
         slot_tokens: Tensor,
         batch: Batch,
     ) -> Tensor:
-        ring = cache.layer.window
+        arena, ring, entries = cache.arena, cache.layer.window, cache.layer.entries
         assert ring is not None
-        step = (
-            rotations_of(rotations),
-            tokens_of(batch, slot_tokens),
-            ring_of(cache.arena, ring, rows),
+        recent = ring_of(arena, ring, rows)
+        if caches_window_first(batch):
+            recent = *recent[:2], None, *recent[3:]
+        call = _Call(
+            *(None, queries, scale, eps, picks, sinks),
+            *(rotations_of(rotations), tokens_of(batch, slot_tokens)),
+            *(recent, pool_of(arena, entries)),
+            row=ring.format,
+            heads=len(sinks),
+            ratio=entries.ratio if entries else 0,
+            window=window,
         )
-        inputs = None, queries, picks, sinks, *step
-        return self._attend(
-            inputs, ring.format, len(sinks), window, scale, eps, cache, block=batch.block
-        )
+        return self._attend(call, batch)
 
-    def _attend(
-        self,
-        inputs: tuple,
-        row: RowFormat,
-        heads: int,
-        window: int,
-        scale: float,
-        eps: float,
-        cache: SparseCache,
-        pool: int = 1,
-        own_positions: Tensor | None = None,
-        block: int = 0,
-    ) -> Tensor:
-        card, (queries, picks) = self._runtime.card, inputs[1:3]
-        tiles, narrow, pitch = 2 if heads > 8 else 1, row.item_bytes == 1, 2 * row.width + 16
-        head_tiles = len(queries) * -(-heads // (8 * tiles))
-        out = queries.new_empty(len(queries), heads * _VALUES)
-        entries, top_k = cache.layer.entries, 0 if picks is None else picks.shape[1]
-        most_keys = window + top_k * pool + pool - 1
-        splits = _MAX_SPLITS if entries and not top_k else -(-most_keys // _SPLIT_KEYS)
-        # The merge launch costs as much as two splits, and half the SMs already use nearly all the
-        # memory bandwidth. So splits are shared only among three or more blocks.
-        pieces = min(splits, _MAX_SPLITS, card.sm_count // head_tiles)
+    def _attend(self, call: _Call, batch: Batch, own_positions: Tensor | None = None) -> Tensor:
+        out = call.queries.new_empty(len(call.queries), call.heads * _VALUES)
+        masked: Struct = None, 0
+        if batch.prompt_count is not None and self._runtime.card.has_wgmma:
+            masked = self._masked(call, batch, out)
+        self._gathered(call, masked, batch.block, own_positions, out)
+        return out
+
+    def _masked(self, call: _Call, batch: Batch, out: Tensor) -> Struct:
+        """Returns the struct that says which tokens it takes."""
+        runtime, masks = self._runtime, None
+        reach = batch.tables.pages.shape[1] * PAGE_TOKENS
+        if call.picks is not None:
+            picks = PickedBlocks(call.picks, call.ratio * call.pool)
+            reach = masked_reach(call.heads, call.top_k * picks.size)
+            masks = mask_picks(runtime, picks, reach, batch)
+        splits = -(-(reach // call.ratio) // _SPLIT_ENTRIES) if call.ratio else 1
+        groups = -(-len(out) * call.heads // _GROUP_ROWS)
+        # Blocks share a group's splits only if there are too few groups to fill the GPU.
+        pieces = max(splits, 1) if groups <= self._slots else 1
+        blocks = min(groups * pieces, runtime.card.sm_count)
+        slots = groups if pieces > 1 else blocks
+        partials = out.new_empty(slots * _SLOT_FLOATS * (splits > 1), dtype=torch.float32)
+        masked, words = (batch.prompt_count, reach), 0 if masks is None else masks.shape[1]
+        runtime.launch(
+            kernel(
+                "ops/mla/masked_attention.cu",
+                _THREADS,
+                **call.defines,
+                MASK_WORDS=words,
+                SPLIT_TILES=_SPLIT_ENTRIES // _GROUP_ROWS,
+            ),
+            blocks,
+            (
+                call.query_struct,
+                call.rotations,
+                call.tokens,
+                call.ring,
+                call.entries,
+                masked,
+                call.ratio,
+            ),
+            *(call.sinks, masks, partials, self._counters, out, pieces),
+            shared=3 * _GROUP_ROWS * 2 * call.row.width + _HANDOVER_BYTES,
+        )
+        return masked
+
+    def _gathered(
+        self, call: _Call, masked: Struct, block: int, own_positions: Tensor | None, out: Tensor
+    ) -> None:
+        runtime, sm_count, tokens = self._runtime, self._runtime.card.sm_count, len(out)
+        most_keys = call.window + call.top_k * call.pool + call.pool - 1
+        splits = _MAX_SPLITS if call.ratio and not call.top_k else -(-most_keys // _SPLIT_KEYS)
+        splits = min(splits, _MAX_SPLITS)
+        # A block takes only eight heads if that fills SMs that would be idle.
+        eights = tokens * -(-call.heads // 8)
+        spare_sms = eights * splits <= sm_count or sm_count // 3 < eights <= sm_count
+        tiles = 1 if call.heads <= 8 or spare_sms else 2
+        items = tokens * -(-call.heads // (8 * tiles))
+        # The merge launch costs as much as a few splits, and half the SMs already use nearly all
+        # the memory bandwidth. So splits are shared only among three or more blocks.
+        pieces = min(splits, sm_count // items)
         pieces = pieces if pieces > 2 else 1
-        size = head_tiles * tiles * _MAX_SPLITS * _STORED_FLOATS if pieces > 1 else 0
-        stored = queries.new_empty(size, dtype=torch.float32)
-
-        per_head = 4 * (_KEYS + 4) * (4 if narrow else 1) + 2 * (_KEYS + 8) + 12
-        fixed = (_KEYS if narrow else 8 * tiles) * pitch + 8 * tiles * per_head
-        copied = -(-row.nbytes // 16) * 16 if narrow else pitch
-        stage_bytes = _KEYS * (copied + 1) + _BARRIER_BYTES
-        stages = min(_MAX_STAGES, (card.shared_bytes - _STATIC_BYTES - fixed) // stage_bytes)
-        sizes, cuts = (
-            {"HEADS": heads, "WINDOW": window, "POOL": pool, "DRAFT_BLOCK": block},
-            (entries.ratio if entries else 0, top_k, pieces),
+        stored = out.new_empty(
+            tokens * call.heads * _MAX_SPLITS * (_VALUES + 2) * (pieces > 1), dtype=torch.float32
         )
-        defines = {"QUERY_DIM": queries.shape[1] // heads, "PIECES": pieces > 1}
-        defines |= format_defines("ROW", row) | {"OWN_POSITIONS": own_positions is not None}
-        self._runtime.launch(
-            kernel("ops/mla/sparse_attention.cu", _THREADS, **sizes, **defines),
-            min(head_tiles * pieces, card.sm_count),
-            *(*inputs, pool_of(cache.arena, entries), stored, out),
-            *(*cuts, float(scale), float(eps), stages, own_positions),
-            shared=fixed + stages * stage_bytes,
+        stage_bytes = _KEYS * 2 * call.row.width + tiles * _TILE_SCORE_BYTES + _BARRIER_BYTES
+        stages = min(_MAX_STAGES, (runtime.card.shared_bytes - _STATIC_BYTES) // stage_bytes)
+        if pieces == splits:  # few stages leave room for the kernels around this one
+            stages = min(stages, 2 if most_keys <= splits * _SPLIT_KEYS and call.top_k else 3)
+        options = {"TILES": tiles, "PIECES": pieces > 1, "OWN_POSITIONS": own_positions is not None}
+        runtime.launch(
+            kernel(
+                "ops/mla/sparse_attention.cu",
+                _THREADS,
+                **call.defines,
+                **options,
+                DRAFT_BLOCK=block,
+            ),
+            min(items * pieces, sm_count),
+            *(call.query_struct, call.picks, call.sinks, call.rotations),
+            (call.tokens, masked, call.ratio, call.top_k, pieces),
+            *(call.ring, call.entries, stored, out, stages, own_positions),
+            shared=stages * stage_bytes,
         )
         if pieces > 1:
-            blocks = head_tiles * tiles * _MERGE_BLOCKS
-            # Loading fewer splits at once takes fewer registers, so that all blocks fit on the GPU.
-            at_once = _MAX_SPLITS if blocks <= 3 * card.sm_count else 6
-            merge = kernel("ops/mla/merge_splits.cu", _MERGE_THREADS, AT_ONCE=at_once, **sizes)
-            self._runtime.launch(merge, blocks, stored, *inputs[4:6], out, *cuts)
-        return out
+            sizes = {"HEADS": call.heads, "WINDOW": call.window, "POOL": call.pool}
+            runtime.launch(
+                kernel("ops/mla/merge_splits.cu", _MERGE_THREADS, **sizes, DRAFT_BLOCK=block),
+                tokens * call.heads * _VALUES // 2 // _MERGE_THREADS,
+                *(stored, call.rotations, call.tokens, masked, out, call.ratio, call.top_k),
+            )

@@ -1,42 +1,39 @@
-// Merges the splits that the blocks of sparse_attention.cu have stored. A warp takes 16 value
-// dimensions of 8 heads.
-//
-//   AT_ONCE  splits that are loaded together
+// Merges the splits that the blocks of sparse_attention.cu have stored. A thread takes two values
+// of a query row.
 #include "splits.cuh"
 
-constexpr int WARPS = 4, THREADS = WARPS * 32, BLOCKS = VALUES / 16 / WARPS;  // must match gpu.py
+constexpr int THREADS = 64, BLOCKS = VALUES / 2 / THREADS;  // must match gpu.py
 
-KERNEL(THREADS, AT_ONCE < MAX_SPLITS ? 8 : 3)
-merge_splits(const Stored* all_stored, Rotations rotations, Tokens tokens, u16* out, int ratio,
-             int top_k, int pieces) {
-  __align__(16) __shared__ SoftmaxStats stats[MAX_SPLITS][8];
+KERNEL(THREADS, 8)
+merge_splits(const Stored* all_stored, Rotations rotations, Tokens tokens, MaskedTokens masked,
+             u32* out, int ratio, int top_k) {
   pdl_release();
-  const int index = blockIdx.x / (BLOCKS * TILES), tile = blockIdx.x / BLOCKS % TILES;
-  const int real = load_fresh(tokens.count);
-  const HeadTile head_tile(index, tokens, ratio, top_k);
-  if (head_tile.token >= real) return blockIdx.x ? void() : pdl_wait();
-  const int first = head_tile.first_split(1, pieces) - 1, count = head_tile.splits - first;
-  const int sixteen = blockIdx.x % BLOCKS * WARPS + threadIdx.x / 32, t = threadIdx.x % 4;
-  const Stored* stored = all_stored + stored_index(index, tile, first);
+  const int query = blockIdx.x / BLOCKS, token = query / HEADS, lane = threadIdx.x % 32;
+  const int count = load_fresh(tokens.count), position = load_fresh(tokens.positions + token);
+  if (token >= count || masked.has(token, position)) return blockIdx.x ? void() : pdl_wait();
+  const int splits = SeenRows(token, 0, position, tokens, ratio, top_k).splits;
+  const int pair = blockIdx.x % BLOCKS * THREADS + threadIdx.x, rotated = pair - (VALUES / 2 - 32);
+  Rotation back = {WINDOW && rotated >= 0};
+  if (back.rotates) rotations.inverse(back.cos[0], back.sin[0], rotated, position);
+  const Stored& stored = all_stored[query];
   pdl_wait();
 
-  Average averages[AT_ONCE];
-  auto load = [&](int base) {
+  // The slots past the last split change no bit. Without a branch, the splits' work overlaps.
+  uint2 softmax = {__float_as_uint(-1e30f), 0}, sums[MAX_SPLITS] = {};
+  if (lane < splits) softmax = load_fresh(stored.softmax + lane);
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; i++)
-      if (base + i < count)
-        averages[i] = load_record(&stored[base + i].averages[sixteen][threadIdx.x % 32]);
-  };
-  load(0);
-  if (threadIdx.x / 4 < count)
-    load_floats<4>(&stats[threadIdx.x / 4][2 * t].top, &stored[threadIdx.x / 4].stats[2 * t].top);
-  __syncthreads();
-  Partial<1> result = {{averages[0]}, {stats[0][2 * t], stats[0][2 * t + 1]}};
-  for (int base = 0; base < (AT_ONCE < MAX_SPLITS ? count : 1); base += AT_ONCE) {
-    if (base) load(base);
+  for (int i = 0; i < MAX_SPLITS; i++)
+    if (i < splits) sums[i] = load_fresh(stored.sums[i] + pair);
+  Merged<2> merged;
 #pragma unroll
-    for (int i = 0, at = base; i < AT_ONCE; i++, at++)
-      if (at && at < count) result.merge({{averages[i]}, {stats[at][2 * t], stats[at][2 * t + 1]}});
+  for (int i = 0; i < MAX_SPLITS; i++) {
+    if (i % 8 == 0 && i >= splits) break;
+    const float next[2] = {__uint_as_float(sums[i].x), __uint_as_float(sums[i].y)};
+    merged.add(__uint_as_float(__shfl_sync(ALL_LANES, softmax.x, i)),
+               __uint_as_float(__shfl_sync(ALL_LANES, softmax.y, i)), next);
   }
-  result.write(out, head_tile, tile, 16 * sixteen, rotations);
+  const float factor = fast_reciprocal(merged.total);
+  float v[8] = {merged.sums[0] * factor, merged.sums[1] * factor};
+  back.apply(v);
+  out[(size_t)query * (VALUES / 2) + pair] = to_bf16x2(v[0], v[1]);
 }

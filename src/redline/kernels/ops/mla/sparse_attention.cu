@@ -1,264 +1,245 @@
 // Sparse attention in which all heads share each cache row, which is both key and value. It serves
 // GLM-5's MLA and DeepSeek-V4's compressed attention. A token attends first to its sliding window,
-// if any, and then to the picked entries.
+// if any, and then to the picked entries. The rows and the picks are settled.
 //
-// Each stage of a ring has its own warp, which gathers 32 rows into it at a time. The rows and the
-// picks are settled. Rows are the tensor cores' wide (A) operand, and up to 16 heads are the narrow
-// one. Eight warps compute, in three phases: each scores 16 rows on a quarter of their width; each
-// takes the softmax of its own heads; and each accumulates an eighth of the value's width.
+// A stage of 32 rows passes through three groups of four warps. The loaders gather it. Each score
+// warp multiplies 16 of its rows by the queries, on half their width. Each value warp takes the
+// softmax of all the scores, and adds up a quarter of the values' width.
 //
-//   ROW_*          the rows' format; see cache_rows.cuh
-//   QUERY_DIM      the width of a head in `queries`. In MLA, a query's start comes from `absorbed`
+//   TILES          a block takes this many times eight heads of a token. It changes no bit.
 //   PIECES         whether several blocks share a token's splits, and store them for the merge
 //   OWN_POSITIONS  whether `tokens` has the earlier positions at which the picks were made. The
 //                  queries are then rotated by `own_positions`
-#include "ring.cuh"
+#include "attention_rows.cuh"
 #include "splits.cuh"
 
-typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
-constexpr int WARPS = 8, THREADS = WARPS * 32, MAX_STAGES = 4, KEYS = 32;  // must match gpu.py
-// PITCH is the bytes of a bf16 row.
-constexpr int STEPS = ROW_WIDTH / 64, PITCH = 2 * ROW_WIDTH + 16;
-// Bulk copies are aligned to 16 bytes, so an e4m3 row may start 8 bytes into its copy.
-constexpr int COPY_BYTES = (Row::BYTES + 15) / 16 * 16;
-constexpr int STAGE_PITCH = Row::NARROW ? COPY_BYTES : PITCH,
-              STAGE_BYTES = KEYS * STAGE_PITCH + KEYS;
-constexpr int SIXTEENS = VALUES / WARPS / 16;
-typedef Partial<SIXTEENS> Sums;
+constexpr int THREADS = 3 * 128, KEYS = 32, COLUMNS = VALUES / 4;  // must match gpu.py
+constexpr int PARTS = (HEADS + 8 * TILES - 1) / (8 * TILES);
 
-struct Staged {
-  union {
-    // First the queries, later e4m3 rows as bf16.
-    u8 rows[(Row::NARROW ? KEYS : BLOCK_HEADS) * PITCH];
-    float scores[Row::NARROW ? 1 : 4][BLOCK_HEADS][KEYS + 4];
-  };
-  float narrow_scores[Row::NARROW ? 4 : 1][BLOCK_HEADS][KEYS + 4];
-  u16 weights[BLOCK_HEADS][KEYS + 8];
-  float kept[BLOCK_HEADS], top[BLOCK_HEADS], total[BLOCK_HEADS];
+struct Stage {
+  u8 rows[KEYS * 2 * ROW_WIDTH];
+  // By tile, score warp and lane. The lane of a value warp needs just what the same lanes made.
+  float4 scores[TILES][4][32];
+};
 
-  DEVICE float& score(int quarter, int head, int key) {
-    return (Row::NARROW ? narrow_scores : scores)[quarter][head][key];
+// The splits from `first` to `end` of a token, for a block's heads.
+struct Item {
+  SeenRows seen;
+  int token, first_head, first, end;
+
+  DEVICE int head(int tile) const { return first_head + 8 * tile + threadIdx.x % 32 / 4; }
+  DEVICE size_t query(int tile) const { return (size_t)token * HEADS + min(head(tile), HEADS - 1); }
+  DEVICE int first_key() const { return seen.first_key(first); }
+  DEVICE int end_key() const { return seen.first_key(end); }
+};
+
+struct Work {
+  Tokens tokens;
+  MaskedTokens masked;
+  int ratio, top_k, pieces;
+
+  // Each lane looks at one of the block's items, so those of masked_attention.cu cost little.
+  template <typename Run>
+  DEVICE void for_each(Run run) const {
+    const int shares = PIECES ? pieces : 1, items = load_fresh(tokens.count) * PARTS * shares;
+    for (int first = blockIdx.x; first < items; first += 32 * gridDim.x) {
+      const int own = first + threadIdx.x % 32 * gridDim.x;
+      const int own_token = min(own, items - 1) / (PARTS * shares);
+      const int row = load_fresh(tokens.rows + own_token);
+      const int position = load_fresh(tokens.positions + own_token);
+      u32 waiting = own < items && !masked.has(own_token, position) ? threadIdx.x % 32 : 32;
+      for (int lane; (lane = __reduce_min_sync(ALL_LANES, waiting)) < 32;) {
+        if (waiting == lane) waiting = 32;
+        const int index = first + lane * gridDim.x;
+        const int token = index / (PARTS * shares), piece = index / PARTS % shares;
+        const SeenRows seen(token, __shfl_sync(ALL_LANES, row, lane),
+                            __shfl_sync(ALL_LANES, position, lane), tokens, ratio, top_k);
+        const Item item = {seen, token, index % PARTS * 8 * TILES, seen.first_split(piece, shares),
+                           seen.first_split(piece + 1, shares)};
+        if (item.first < item.end) run(item);
+      }
+    }
   }
 };
 
-// The producer warps' loop. Rows past the last repeat it, so that a stage's stale contents are
-// never read.
-DEVICE void gather(const HeadTile& head_tile, int first, int end, const Tokens& tokens,
-                   const RowRing& window, const Pool& entries, const int* picks, Ring& ring,
-                   u8* stages) {
-  const int lane = threadIdx.x % 32, own = warp_index() - WARPS;
-  for (; first < end; first += KEYS, ring.advance()) {
-    if (ring.stage != own) continue;
-    const int number = min(first + lane, end - 1) - head_tile.recent;
-    const u8* row = WINDOW && number < 0
-                        ? window.recent(tokens, head_tile.row, head_tile.window_end + number)
-                        : entries.entry(tokens, head_tile.row, head_tile.entry(picks, number));
-    u8* stage = stages + ring.stage * STAGE_BYTES;
-    const int skew = (size_t)row % 16;
+// Rows past the last repeat it, so that a stage's stale contents are never read.
+DEVICE void gather(const Item& item, const Tokens& tokens, const RowRing& window,
+                   const Pool& entries, const int* picks, Ring& ring, Stage* stages) {
+  const SeenRows& seen = item.seen;
+  const int lane = threadIdx.x % 32, own = lane / 8 * KEYS + threadIdx.x / 32 % 4 * 8 + lane % 8;
+  const int first = item.first_key(), count = divide_up(item.end_key() - first, KEYS);
+  const u8* address;
+  RowCopy<KEYS> next;
+  auto start = [&](int index) {
+    if (index % 4 == 0) {  // a warp finds its rows of four stages at once
+      const int number = min(first + index * KEYS + own, item.end_key() - 1) - seen.recent;
+      address = WINDOW && number < 0 ? window.recent(tokens, seen.row, seen.window_end + number)
+                                     : entries.entry(tokens, seen.row, seen.entry(picks, number));
+    }
+    next.start(address, index % 4 * 8);
+  };
+  start(0);
+  for (int index = 1; index <= count; index++, ring.advance()) {
+    const RowCopy<KEYS> copy = next;
+    if (Row::NARROW && index < count) start(index);
     ring.wait_empty();
-    stage[KEYS * STAGE_PITCH + lane] = skew;
-    __syncwarp();
-    if (lane == 0) barrier_expect(ring.full(), KEYS * COPY_BYTES);
-    __syncwarp();
-    copy_bulk(stage + lane * STAGE_PITCH, row - skew, COPY_BYTES, ring.full(), normal_policy());
+    copy.finish(stages[ring.stage].rows, ring.full());
+    if (!Row::NARROW && index < count) start(index);
   }
 }
 
-// Norms and rotates the queries into shared memory. Each warp takes one head of each tile.
-DEVICE void prepare_queries(u8* staged, const uint4* absorbed, const uint4* queries,
-                            const HeadTile& head_tile, const Rotations& rotations, float eps,
-                            const int* own_positions) {
-  constexpr int ROUNDS = (Row::CHUNKS + 31) / 32;  // the rotated chunks are in the last
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int position =
-      OWN_POSITIONS ? load_fresh(own_positions + head_tile.token) : head_tile.position;
-  const Rotation rotation =
-      rotations.of(ROUNDS * 32 - 32 + lane, ROW_WIDTH - rotations.dims, position);
+// A lane reads one chunk of each slab, of a query and of a row alike. So the columns are not in
+// mma()'s order, which does not matter to a sum over them.
+DEVICE void score(const Item& item, const Queries& queries, const Rotations& rotations,
+                  int position, Ring& ring, const Ring& scored, Stage* stages) {
+  __shared__ float squares_of[2][TILES][8];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, g = lane / 4;
+  const int chunk = lane % 4 * 2 + warp % 2;
+  const Rotation rotation = rotations.of(chunk, 0, position);
   pdl_wait();
-  uint4 given[TILES][ROUNDS] = {};
+  uint4 q[2][SLABS] = {};
 #pragma unroll
-  for (int i = 0; i < TILES * ROUNDS; i++) {
-    const int n = i / ROUNDS, chunk = i % ROUNDS * 32 + lane;
-    const size_t head =
-        (size_t)head_tile.token * HEADS + min(head_tile.first_head + 8 * n + warp, HEADS - 1);
-    const uint4* from = !WINDOW && chunk < VALUES / 8
-                            ? absorbed + head * (VALUES / 8)
-                            : queries + (head + 1) * (QUERY_DIM / 8) - Row::CHUNKS;
-    if (chunk < Row::CHUNKS) given[n][i % ROUNDS] = load_fresh(from + chunk);
+  for (int i = 0; i < TILES * SLABS; i++)
+    q[i / SLABS][i % SLABS] = queries.load(item.query(i / SLABS), i % SLABS, chunk);
+  float factors[2] = {1.f, 1.f};
+  if constexpr (WINDOW > 0) {
+    sync_first<128>();
+#pragma unroll
+    for (int n = 0; n < TILES; n++) {
+      float squares = 0.f;
+#pragma unroll
+      for (int slab = 0; slab < SLABS; slab++) squares += add_squares(0.f, q[n][slab]);
+      squares = lanes_sum<1, 4>(squares);
+      if (warp < 2) squares_of[warp][n][g] = squares;
+    }
+    sync_first<128>();
+#pragma unroll
+    for (int n = 0; n < TILES; n++)
+      factors[n] = queries.norm_factor(squares_of[0][n][g] + squares_of[1][n][g]);
   }
 #pragma unroll
-  for (int n = 0; n < TILES; n++) {
-    float v[ROUNDS][8], squares = 0.f;
-#pragma unroll
-    for (int round = 0; round < ROUNDS; round++) unpack_bf16x8(v[round], given[n][round]);
-#pragma unroll
-    for (int i = 0; i < ROUNDS * 8; i++) squares = fmaf(v[i / 8][i % 8], v[i / 8][i % 8], squares);
-    const float scale = WINDOW ? rsqrtf(fmaf(lanes_sum(squares), 1.f / ROW_WIDTH, eps)) : 1.f;
-#pragma unroll
-    for (int i = 0; i < ROUNDS * 8; i++) v[i / 8][i % 8] *= scale;
-    rotation.apply(v[ROUNDS - 1]);
-#pragma unroll
-    for (int round = 0; round < ROUNDS; round++)
-      if (round * 32 + lane < Row::CHUNKS)
-        ((uint4*)(staged + (8 * n + warp) * PITCH))[round * 32 + lane] = pack_bf16x8(v[round]);
-  }
-}
+  for (int n = 0; n < TILES; n++)
+    q[n][SLABS - 1] = scale_and_rotate(q[n][SLABS - 1], 1.f, rotation);
 
-DEVICE void attend_split(Sums* out, const u32 (*q)[TILES][2], Staged& staged, Ring& ring,
-                         const u8* stages, int keys, float scale) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
-  // The softmax of heads `warp` and `warp + 8`. Each lane holds a part of each total.
-  float top[TILES], total[TILES] = {};
-#pragma unroll
-  for (int n = 0; n < TILES; n++) top[n] = -1e30f, out[n] = {};
-  for (; keys > 0; keys -= KEYS) {
-    const u8* rows = stages + ring.stage * STAGE_BYTES;
+  const int own = swizzled<KEYS>(warp / 2 * 16 + g, chunk);
+  for (int key = item.first_key(); key < item.end_key(); key += KEYS, ring.advance()) {
+    Stage& stage = stages[ring.stage];
     ring.wait_full();
-    if constexpr (Row::NARROW) {
-      sync_first<THREADS>();
-      for (int i = threadIdx.x; i < KEYS * Row::CHUNKS; i += THREADS) {
-        const int key = i / Row::CHUNKS, chunk = i % Row::CHUNKS;
-        const u8* row = rows + key * STAGE_PITCH + rows[KEYS * STAGE_PITCH + key];
-        ((uint4*)(staged.rows + key * PITCH))[chunk] = Row::read(row, chunk);
-      }
-      release_stage(ring.empty());
-      rows = staged.rows;
-      sync_first<THREADS>();
+    float sums[2][2][4] = {};  // two chains for each eight rows
+#pragma unroll
+    for (int i = 0; i < 2 * SLABS; i++) {
+      const uint4 b = *(const uint4*)(stage.rows + own + (i / 2 * KEYS + i % 2 * 8) * 128);
+      const uint4 low = q[0][i / 2], high = q[1][i / 2];
+      const u32 a[2][4] = {{low.x, high.x, low.y, high.y}, {low.z, high.z, low.w, high.w}};
+      mma(sums[i % 2][0], a[0], b.x, b.y), mma(sums[i % 2][1], a[1], b.z, b.w);
     }
-
-    float scores[TILES][4] = {};
-#pragma unroll
-    for (int k = 0; k < STEPS; k++) {
-      u32 a[4];
-      load_matrices(a, rows + (warp % 2 * 16 + lane % 16) * PITCH + (warp / 2 * STEPS + k) * 32 +
-                           lane / 16 * 16);
-#pragma unroll
-      for (int n = 0; n < TILES; n++) mma(scores[n], a, q[k][n][0], q[k][n][1]);
-    }
-#pragma unroll
-    for (int i = 0; i < 4 * TILES; i++)
-      staged.score(warp / 2, i / 4 * 8 + 2 * t + i % 2, warp % 2 * 16 + g + i / 2 % 2 * 8) =
-          scores[i / 4][i % 4];
-    sync_first<THREADS>();
-
 #pragma unroll
     for (int n = 0; n < TILES; n++) {
-      const int head = 8 * n + warp;
-      float score = 0.f;
+      float v[4];
 #pragma unroll
-      for (int quarter = 0; quarter < 4; quarter++) score += staged.score(quarter, head, lane);
-      score = lane < keys ? score * scale : minus_infinity();
-      const float new_top = fmaxf(top[n], lanes_max(score));
-      const float kept = fast_exp2(top[n] - new_top), weight = fast_exp2(score - new_top);
-      top[n] = new_top, total[n] = fmaf(total[n], kept, weight);
-      staged.weights[head][lane] = to_bf16x2(weight, 0.f), staged.kept[head] = kept;
-      if (keys <= KEYS) staged.top[head] = new_top, staged.total[head] = lanes_sum(total[n]);
+      for (int i = 0; i < 4; i++)
+        v[i] = (sums[i / 2][0][2 * n + i % 2] + sums[i / 2][1][2 * n + i % 2]) * factors[n];
+      store_floats<4>((float*)&stage.scores[n][warp][lane], v);
     }
-    sync_first<THREADS>();
-
-    u32 weights[TILES][4];
-#pragma unroll
-    for (int n = 0; n < TILES; n++) {
-      load_matrices(weights[n], staged.weights[8 * n + lane % 8] + lane / 8 * 8);
-#pragma unroll
-      for (int i = 0; i < 16; i++)
-        out[n].averages[i / 4].sums[i % 4] *= staged.kept[8 * n + 2 * t + i % 2];
-    }
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-      const int m = i % 4, half = i / 4;
-      u32 a[4];
-      load_matrices_transposed(a, rows + (half * 16 + lane / 16 * 8 + lane % 8) * PITCH +
-                                      (warp * 64 + m * 16 + lane / 8 % 2 * 8) * 2);
-#pragma unroll
-      for (int n = 0; n < TILES; n++)
-        mma(out[n].averages[m].sums, a, weights[n][2 * half], weights[n][2 * half + 1]);
-    }
-    if constexpr (!Row::NARROW) release_stage(ring.empty());
-    ring.advance();
-  }
-#pragma unroll
-  for (int h = 0; h < 2 * TILES; h++) {
-    const int head = h / 2 * 8 + 2 * t + h % 2;
-    out[h / 2].stats[h % 2] = {staged.top[head], staged.total[head]};
+    warp_arrive(scored.barriers + 2 * ring.stage);
   }
 }
 
-DEVICE void store(Stored* all_stored, int index, int split, const Sums* sums) {
-  const int lane = threadIdx.x % 32;
+// Adds a stage to a split's sums. `keys` of its rows are real.
+DEVICE void add_stage(float* sums, Softmax& softmax, const Stage& stage, int keys, float scale) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+  float s[KEYS / 2] = {};
 #pragma unroll
-  for (int n = 0; n < TILES; n++) {
-    Stored& stored = all_stored[stored_index(index, n, split)];
+  for (int i = 0; i < 2 * TILES; i++) {
+    const int n = i / 2, half = i % 2;
+    const float4 a = stage.scores[n][2 * half][lane], b = stage.scores[n][2 * half + 1][lane];
+    float* to = s + 8 * half + 2 * n;
+    to[0] = a.x + b.x, to[1] = a.y + b.y, to[4] = a.z + b.z, to[5] = a.w + b.w;
+  }
+  const int visible[2] = {keys - 1, keys - 1};
+  softmax.weigh<KEYS, true, TILES>(s, visible, scale);
+  if (__any_sync(ALL_LANES, softmax.kept[0] != 1.f || softmax.kept[TILES - 1] != 1.f))
 #pragma unroll
-    for (int m = 0; m < SIXTEENS; m++)
-      stored.averages[threadIdx.x / 32 * SIXTEENS + m][lane] = sums[n].averages[m];
-    if (threadIdx.x < 4)
-      stored.stats[2 * lane] = sums[n].stats[0], stored.stats[2 * lane + 1] = sums[n].stats[1];
+    for (int i = 0; i < COLUMNS / 2; i++)
+      if (i / 2 % 2 < TILES) sums[i] *= softmax.kept[i / 2 % 2];
+  const int own = swizzled<KEYS>(lane % 16, lane / 16) + warp * 2 * KEYS * 128;
+#pragma unroll
+  for (int k = 0; k < KEYS / 16; k++) {
+    u32 weights[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) weights[i] = to_bf16x2(s[8 * k + 2 * i], s[8 * k + 2 * i + 1]);
+#pragma unroll
+    for (int n = 0; n < COLUMNS / 16; n++) {
+      u32 b[4];
+      load_matrices_transposed(b, stage.rows + (own ^ n % 4 * 32) + (n / 4 * KEYS + 16 * k) * 128);
+      mma(sums + 8 * n, weights, b[0], b[1]), mma(sums + 8 * n + 4, weights, b[2], b[3]);
+    }
   }
 }
 
-KERNEL(THREADS + 32 * MAX_STAGES, 1)
-sparse_attention(const uint4* absorbed, const uint4* queries, const int* picks, const float* sinks,
-                 Rotations rotations, Tokens tokens, RowRing window, Pool entries, Stored* stored,
-                 u16* out, int ratio, int top_k, int pieces, float scale, float eps,
-                 int stage_count, const int* own_positions) {
-  DYNAMIC_SHARED(stages);
-  Staged& staged = *(Staged*)(stages + stage_count * STAGE_BYTES);
-  Ring ring(&staged + 1, stage_count);
-  ring.init(1, WARPS);
+DEVICE void add_values(const Item& item, const float* sinks, float scale,
+                       const Rotations& rotations, Ring& ring, const Ring& scored,
+                       const Stage* stages, Stored* all_stored, u16* out) {
+  const int t = threadIdx.x % 4, first_column = threadIdx.x / 32 % 4 * COLUMNS;
+  Merged<COLUMNS / 4> merged[TILES];
+  for (int split = item.first; split < item.end; split++) {
+    float sums[COLUMNS / 2] = {};
+    Softmax softmax;
+#pragma unroll
+    for (int n = 0; n < TILES; n++)
+      if (WINDOW && !split) softmax.add_sink(n, load_fresh(sinks + min(item.head(n), HEADS - 1)));
+    int keys = item.seen.first_key(split + 1) - item.seen.first_key(split);
+    for (; keys > 0; keys -= KEYS, ring.advance()) {
+      barrier_wait(scored.barriers + 2 * ring.stage, ring.phase);
+      add_stage(sums, softmax, stages[ring.stage], keys, scale);
+      warp_arrive(ring.empty());
+    }
+#pragma unroll
+    for (int n = 0; n < TILES; n++) {
+      const float total = lanes_sum<1, 4>(softmax.total[n]);
+      if (!PIECES) merged[n].add(softmax.top[n], total, sums + 2 * n);
+      if (!PIECES || item.head(n) >= HEADS) continue;
+      Stored& stored = all_stored[item.query(n)];
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 8; i++)
+        stored.sums[split][first_column / 2 + 4 * i + t] =
+            float_pair(sums[4 * i + 2 * n], sums[4 * i + 2 * n + 1]);
+      if (!first_column && !t) stored.softmax[split] = float_pair(softmax.top[n], total);
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < TILES && !PIECES; n++)
+    write_result<COLUMNS, 2>(out, item.query(n), item.head(n) < HEADS, first_column, merged[n].sums,
+                             merged[n].total, rotations, item.seen.position);
+}
+
+KERNEL(THREADS, 1)
+sparse_attention(Queries queries, const int* picks, const float* sinks, Rotations rotations,
+                 Work work, RowRing window, Pool entries, Stored* stored, u16* out, int stage_count,
+                 const int* own_positions) {
+  DYNAMIC_SHARED(shared);
+  Stage* stages = (Stage*)shared;
+  Ring ring(stages + stage_count, stage_count),
+      scored(ring.barriers + 2 * stage_count, stage_count);
+  scored.prepare(4, 1);
+  ring.init(LOADERS, 4);
   pdl_release();
-  const int lane = threadIdx.x % 32, warp = warp_index(),
-            head_tiles = load_fresh(tokens.count) * PARTS;
-  if (!PIECES) pieces = 1;
-
-  for (int item = blockIdx.x; item < head_tiles * pieces; item += gridDim.x) {
-    const int index = item / pieces, piece = item % pieces;
-    const HeadTile head_tile(index, tokens, ratio, top_k);
-    const int first = head_tile.first_split(piece, pieces),
-              end = head_tile.first_split(piece + 1, pieces);
-    if (first == end) continue;
-    if (warp >= WARPS) {
-      gather(head_tile, head_tile.first_key(first), head_tile.first_key(end), tokens, window,
-             entries, picks ? picks + (size_t)head_tile.token * top_k : nullptr, ring, stages);
-      continue;
-    }
-
-    Sums result[TILES] = {}, next[TILES];
-#pragma unroll
-    for (int h = 0; h < 2 * TILES; h++) {
-      const int head = min(head_tile.first_head + h / 2 * 8 + lane % 4 * 2 + h % 2, HEADS - 1);
-      result[h / 2].stats[h % 2] =
-          WINDOW ? SoftmaxStats{load_fresh(sinks + head) * LOG2_E, 1.f} : SoftmaxStats{-1e30f, 0.f};
-    }
-    sync_first<THREADS>();
-    prepare_queries(staged.rows, absorbed, queries, head_tile, rotations, eps, own_positions);
-    sync_first<THREADS>();
-    u32 q[STEPS][TILES][2];
-#pragma unroll
-    for (int i = 0; i < STEPS * TILES * 2; i++) {
-      const int k = i / (2 * TILES), n = i / 2 % TILES;
-      q[k][n][i % 2] = *(const u32*)(staged.rows + (8 * n + lane / 4) * PITCH +
-                                     (warp / 2 * STEPS + k) * 32 + i % 2 * 16 + lane % 4 * 4);
-    }
-    sync_first<THREADS>();
-
-    for (int split = first; split < end; split++) {
-      attend_split(next, q, staged, ring, stages,
-                   head_tile.first_key(split + 1) - head_tile.first_key(split), scale * LOG2_E);
-      if (piece) {
-        store(stored, index, split, next);
-      } else {
-#pragma unroll
-        for (int n = 0; n < TILES; n++) result[n].merge(next[n]);
-      }
-    }
-    if constexpr (PIECES) {
-      if (!piece) store(stored, index, end - 1, result);
-    } else {
-#pragma unroll
-      for (int n = 0; n < TILES; n++)
-        result[n].write(out, head_tile, n, warp * SIXTEENS * 16, rotations);
-    }
+  const int group = warp_index() / 4;
+  if (group == 0) {
+    work.for_each([&](const Item& item) {
+      const int position =
+          OWN_POSITIONS ? load_fresh(own_positions + item.token) : item.seen.position;
+      score(item, queries, rotations, position, ring, scored, stages);
+    });
+    if (blockIdx.x == 0) pdl_wait();
+  } else if (group == 1) {  // it writes only what follows from scores, and so after the PDL wait
+    work.for_each([&](const Item& item) {
+      add_values(item, sinks, queries.scale * LOG2_E, rotations, ring, scored, stages, stored, out);
+    });
+  } else {
+    work.for_each([&](const Item& item) {
+      const int* own = picks ? picks + (size_t)item.token * work.top_k : nullptr;
+      gather(item, work.tokens, window, entries, own, ring, stages);
+    });
   }
-  if (blockIdx.x == 0) pdl_wait();
 }

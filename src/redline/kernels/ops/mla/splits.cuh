@@ -11,22 +11,20 @@
 //                the last one of its block
 #pragma once
 #include "cache_rows.cuh"
+#include "masked_tokens.cuh"
 
-constexpr int VALUES = 512, TILES = HEADS > 8 ? 2 : 1, BLOCK_HEADS = 8 * TILES;
-constexpr int PARTS = (HEADS + BLOCK_HEADS - 1) / BLOCK_HEADS;
 constexpr int SPLIT_KEYS = 64, MAX_SPLITS = 32;  // must match gpu.py
 
-// One token, with up to BLOCK_HEADS of its heads.
-struct HeadTile {
-  int token, first_head, row, position;
+// The rows that a token sees.
+struct SeenRows {
+  int row, position;
   int window_end;    // the position after the window's last
   int recent, keys;  // the rows that it sees in the window, and in all
   int split_keys, splits;
 
   // `ratio` is 0 in a layer without entries. `top_k` is 0 if all visible entries are attended.
-  DEVICE HeadTile(int index, const Tokens& tokens, int ratio, int top_k) {
-    token = index / PARTS, first_head = index % PARTS * BLOCK_HEADS;
-    row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
+  DEVICE SeenRows(int token, int row, int position, const Tokens& tokens, int ratio, int top_k)
+      : row(row), position(position) {
     const int visible = ratio ? (position + 1) / ratio : 0;
     window_end = position + 1;
 #if DRAFT_BLOCK
@@ -56,72 +54,24 @@ struct HeadTile {
   DEVICE int first_key(int split) const { return min(keys, split * split_keys); }
 };
 
-// A softmax's largest logit, as a base-2 logarithm, and its total weight.
-struct SoftmaxStats {
-  float top, total;
-};
+// A softmax over some splits of a query row: the score whose weight is 1, as a base-2 logarithm,
+// the total weight, and COUNT of the weighted sums.
+template <int COUNT>
+struct Merged {
+  float top = -1e30f, total = 0.f, sums[COUNT] = {};
 
-// One warp's weighted sums for 16 value dimensions and 8 heads, not yet divided by the total
-// weight. In lane 4 g + t, sums[i] is dimension g + 8 (i / 2) of head 2 t + i % 2.
-struct __align__(16) Average {
-  float sums[4];
-};
-
-// Online-softmax state for 16 M value dimensions of the same heads.
-template <int M>
-struct Partial {
-  Average averages[M];
-  SoftmaxStats stats[2];
-
-  DEVICE void merge(const Partial& next) {
+  // `next` is laid out as mma() leaves it.
+  DEVICE void add(float next_top, float next_total, const float* next) {
+    const float both = fmaxf(top, next_top);
+    const float ours = fast_exp2(top - both), theirs = fast_exp2(next_top - both);
+    top = both, total = fmaf(total, ours, next_total * theirs);
 #pragma unroll
-    for (int h = 0; h < 2; h++) {
-      const float top = fmaxf(stats[h].top, next.stats[h].top);
-      const float mine = fast_exp2(stats[h].top - top), theirs = fast_exp2(next.stats[h].top - top);
-      stats[h] = {top, fmaf(stats[h].total, mine, next.stats[h].total * theirs)};
-#pragma unroll
-      for (int i = 0; i < 2 * M; i++) {
-        float& sum = averages[i / 2].sums[i % 2 * 2 + h];
-        sum = fmaf(sum, mine, next.averages[i / 2].sums[i % 2 * 2 + h] * theirs);
-      }
-    }
-  }
-
-  // Normalizes and writes the result. `tile` counts heads in eights. With a WINDOW, the result is
-  // rotated back by the token's own position.
-  DEVICE void write(u16* out, const HeadTile& head_tile, int tile, int first_value,
-                    const Rotations& rotations) const {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4,
-              head = head_tile.first_head + 8 * tile + g;
-#pragma unroll
-    for (int i = 0; i < 2 * M; i++) {
-      const int first = first_value + 8 * i, rope_offset = first - (VALUES - rotations.dims);
-      float v[2];
-#pragma unroll
-      for (int h = 0; h < 2; h++)
-        v[h] = averages[i / 2].sums[i % 2 * 2 + h] * fast_reciprocal(stats[h].total);
-      if (WINDOW && rope_offset >= 0) {
-        const float* angle =
-            rotations.table + (size_t)head_tile.position * rotations.dims + (rope_offset + g) / 2;
-        const float cos = angle[0], sin = angle[rotations.dims / 2] * (g % 2 ? -1.f : 1.f);
-#pragma unroll
-        for (int h = 0; h < 2; h++)
-          v[h] = fmaf(v[h], cos, __shfl_xor_sync(ALL_LANES, v[h], 4) * sin);
-      }
-      const u32 pair = transpose_matrix(to_bf16x2(v[0], v[1]));
-      if (head < HEADS)
-        *(u32*)(out + ((size_t)head_tile.token * HEADS + head) * VALUES + first + 2 * t) = pair;
-    }
+    for (int i = 0; i < COUNT; i++) sums[i] = fmaf(sums[i], ours, next[i / 2 * 4 + i % 2] * theirs);
   }
 };
 
-// What a block stores for one split and eight heads. A token's first block merges its own splits,
-// and stores the result in the slot of the last of them.
+// What the blocks store of a query row's splits.
 struct Stored {
-  Average averages[VALUES / 16][32];
-  SoftmaxStats stats[8];
+  uint2 sums[MAX_SPLITS][VALUES / 2];  // pairs of floats
+  uint2 softmax[MAX_SPLITS];           // `top` and `total`
 };
-
-DEVICE size_t stored_index(int head_tile, int tile, int split) {
-  return ((size_t)head_tile * TILES + tile) * MAX_SPLITS + split;
-}

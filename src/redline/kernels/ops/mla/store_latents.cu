@@ -2,30 +2,68 @@
 // Each thread has one chunk. The first warps take the query's latent, the next take the KV row, and
 // the last takes the index key.
 //
-//   RANK          the width of the query's latent
-//   NORMED        how many values at the KV row's start are normed
-//   ROW_*, KEY_*  the formats of the KV row and the index key; KEY_WIDTH is 0 without a key
-#include "cache_rows.cuh"
+// In a small step without prompt tokens, the launch also runs the layer's compressors, each in a
+// further block per token. More warps then copy the token's inputs to the compressors' rings.
+// A ring has a spare slot for each draft, so that overwrites nothing that this step reads.
+//
+//   RANK           the width of the query's latent
+//   NORMED         how many values at the KV row's start are normed
+//   ROW_*, KEY_*   the formats of the KV row and the index key
+//   HAS_KEY        whether `x` ends with an index key
+//   COMPRESS_ROWS  whether a compressor makes entries of the KV row's format
+//   COMPRESS_KEYS  whether one makes index keys
+#include "compress.cuh"
 
 typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
 typedef RowFormat<KEY_WIDTH, KEY_CODED, KEY_BLOCK, KEY_SCALE_BYTES> Key;
 constexpr int QUERY_WARPS = (RANK + 255) / 256, KEY_WARP = QUERY_WARPS + (ROW_WIDTH + 255) / 256;
-constexpr int THREADS = (KEY_WARP + (KEY_WIDTH > 0)) * 32;
+// These must match gpu_store.py.
+constexpr int BLOCKS = 1 + COMPRESS_ROWS + COMPRESS_KEYS, COPIERS = BLOCKS > 1 ? 128 : 0;
+constexpr int NORMERS = (KEY_WARP + HAS_KEY) * 32;
+constexpr int THREADS =
+    COMPRESS_ROWS && ROW_WIDTH > NORMERS + COPIERS ? ROW_WIDTH : NORMERS + COPIERS;
 
-KERNEL(THREADS, 1)
+// The threads past the normers copy. With two rings, the last 64 take the keys' ring.
+DEVICE void keep_inputs(RowRing rows, RowRing keys, int token, int row, int position) {
+  const int thread = threadIdx.x - NORMERS,
+            for_rows = COMPRESS_ROWS * (THREADS - NORMERS - 64 * COMPRESS_KEYS);
+  const RowRing tail = thread < for_rows ? rows : keys;
+  u8* to = tail.slot(row, position);
+  pdl_wait();
+  copy_row(to, tail.fresh + (size_t)token * tail.fresh_pitch, tail.row_bytes,
+           thread < for_rows ? thread : thread - for_rows,
+           thread < for_rows ? for_rows : THREADS - NORMERS - for_rows);
+}
+
+// `window` has an arena if the rows go straight into its ring, as well as to `fresh`.
+KERNEL(THREADS, BLOCKS > 2 ? 2 : 1)
 store_latents(const uint4* x, const float* query_gain, const float* row_gain, const float* key_gain,
               const float* key_bias, Rotations rotations, Tokens tokens, Pool entries, Pool keys,
-              uint4* queries, u8* fresh, int pitch, float eps, float key_eps) {
+              RowRing window, Compressor of_rows, Compressor of_keys, uint4* queries, u8* fresh,
+              int pitch, float eps, float key_eps) {
   __shared__ float squares_of[KEY_WARP];
   pdl_release();
-  const size_t token = blockIdx.x;
+  const size_t token = blockIdx.x / BLOCKS;
+  if constexpr (COMPRESS_ROWS)
+    if (blockIdx.x % BLOCKS == 1) {
+      if (threadIdx.x < Row::WIDTH) compress_entry<Row>(of_rows, token, rotations, tokens);
+      return;
+    }
+#if COMPRESS_KEYS
+  if (blockIdx.x % BLOCKS == BLOCKS - 1) {
+    if (threadIdx.x < Key::WIDTH) compress_entry<Key>(of_keys, token, rotations, tokens);
+    return;
+  }
+#endif
   if (token >= load_fresh(tokens.count)) return token ? void() : pdl_wait();
+  const int row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
+  if (COPIERS && threadIdx.x >= NORMERS)
+    return keep_inputs(of_rows.tail, of_keys.tail, token, row, position);
   const int warp = warp_index(), kind = (warp >= QUERY_WARPS) + (warp >= KEY_WARP);
   const int first_warp = kind == 0 ? 0 : kind == 1 ? QUERY_WARPS : KEY_WARP;
   const int chunk = threadIdx.x - first_warp * 32;
   const int width = kind == 0 ? RANK : kind == 1 ? ROW_WIDTH : KEY_WIDTH;
   const int normed = kind == 1 ? NORMED : width;
-  const int row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
   float v[8] = {}, gain[8] = {}, bias[8] = {};
   if (chunk * 8 < normed)
     load_floats<8>(gain, (kind == 0 ? query_gain : kind == 1 ? row_gain : key_gain) + chunk * 8);
@@ -33,6 +71,7 @@ store_latents(const uint4* x, const float* query_gain, const float* row_gain, co
   u8* to = nullptr;
   if (kind == 1) to = fresh ? fresh + token * Row::BYTES : entries.entry(tokens, row, position);
   if (kind == 2) to = keys.entry(tokens, row, position);
+  u8* slot = kind == 1 && window.arena ? window.slot(row, position) : nullptr;
   const Rotation rotation =
       kind ? rotations.of(chunk, kind == 1 ? ROW_WIDTH - rotations.dims : 0, position) : Rotation{};
   pdl_wait();
@@ -52,7 +91,7 @@ store_latents(const uint4* x, const float* query_gain, const float* row_gain, co
   for (int i = 0; i < 8; i++) squares = fmaf(v[i], v[i], squares);
   squares = lanes_sum(chunk * 8 < normed ? squares : 0.f);
   if (kind < 2) squares_of[warp] = squares;
-  __syncthreads();
+  sync_first<NORMERS>();
   if (kind < 2) {
     squares = 0.f;
     for (int w = first_warp; w < (kind ? KEY_WARP : QUERY_WARPS); w++) squares += squares_of[w];
@@ -67,8 +106,7 @@ store_latents(const uint4* x, const float* query_gain, const float* row_gain, co
     return;
   }
   rotation.apply(v);
-  if (kind == 1)
-    Row::write(to, chunk, v);
-  else
-    Key::write(to, chunk, v);
+  if (kind == 2) return Key::write(to, chunk, v);
+  Row::write(to, chunk, v);
+  if (slot) Row::write(slot, chunk, v);
 }

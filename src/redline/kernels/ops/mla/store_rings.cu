@@ -5,20 +5,6 @@
 
 constexpr int THREADS = 256;
 
-DEVICE void copy_row(u8* to, const u8* from, int bytes, int thread, int threads) {
-  constexpr int AT_ONCE = 4;  // loads in flight
-  for (int first = thread; first < bytes / 8; first += AT_ONCE * threads) {
-    uint2 v[AT_ONCE];
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; i++)
-      if (first + i * threads < bytes / 8)
-        v[i] = load_fresh((const uint2*)from + first + i * threads);
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; i++)
-      if (first + i * threads < bytes / 8) ((uint2*)to)[first + i * threads] = v[i];
-  }
-}
-
 KERNEL(THREADS, 1)
 store_rings(Tokens tokens, RowRing first, RowRing second, RowRing third, int rings,
             const int* snapshots, const int* snapshot_count) {
