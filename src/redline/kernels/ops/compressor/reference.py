@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from redline.kernels.layer_weights import Compression
-from redline.kernels.ops.mla.reference import rotate_end
 from redline.kernels.ops.norm.reference import rms_norm
+from redline.kernels.ops.rope.reference import rotate_end
 
 
 def compress(x: Tensor, weights: Compression, rotations: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.ops.mla.reference import rotate_end, rotate_start
+from redline.kernels.ops.rope.reference import rotate_end, rotate_start
 
 
 def scores(queries: Tensor, weights: Tensor, rotations: Tensor, keys: Tensor, ratio: int) -> Tensor:

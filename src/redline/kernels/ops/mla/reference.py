@@ -6,23 +6,8 @@ from torch.nn import functional
 
 from redline.kernels.layer_weights import LatentNorms
 from redline.kernels.ops.norm.reference import rms_norm
+from redline.kernels.ops.rope.reference import rotate_end, rotate_start
 from redline.spec.layers.cache import RowFormat
-
-
-def rotate_end(x: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
-    """`x` is [tokens, ..., width], and `angles` has each token's row of the rotations."""
-    if not angles.shape[1]:
-        return x.double()
-    rest, pairs = x.double().tensor_split([x.shape[-1] - angles.shape[1]], -1)
-    cos, sin = angles.double().view(len(x), *[1] * (x.ndim - 2), angles.shape[1]).chunk(2, -1)
-    numbers = torch.complex(pairs[..., 0::2], pairs[..., 1::2])
-    rotated = torch.view_as_real(numbers * torch.complex(cos, direction * sin))
-    return torch.cat([rest, rotated.flatten(-2)], -1)
-
-
-def rotate_start(x: Tensor, angles: Tensor) -> Tensor:
-    start, rest = x.double().tensor_split([angles.shape[1]], -1)
-    return torch.cat([rotate_end(start, angles), rest], -1)
 
 
 def to_bytes(x: Tensor, row: RowFormat) -> Tensor:

@@ -61,3 +61,19 @@ def _store(pool: Tensor, pages: Tensor, offsets: Tensor, x: Tensor, scale: float
         x = (x / scale).clamp(-448, 448)
     # The write goes through bytes, because not every device can index e4m3 tensors.
     pool.view(torch.uint8)[pages, :, offsets] = x.to(pool.dtype).contiguous().view(torch.uint8)
+
+
+def rotate_end(x: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
+    """`x` is [tokens, ..., width], and `angles` has each token's row of the rotations."""
+    if not angles.shape[1]:
+        return x.double()
+    rest, pairs = x.double().tensor_split([x.shape[-1] - angles.shape[1]], -1)
+    cos, sin = angles.double().view(len(x), *[1] * (x.ndim - 2), angles.shape[1]).chunk(2, -1)
+    numbers = torch.complex(pairs[..., 0::2], pairs[..., 1::2])
+    rotated = torch.view_as_real(numbers * torch.complex(cos, direction * sin))
+    return torch.cat([rest, rotated.flatten(-2)], -1)
+
+
+def rotate_start(x: Tensor, angles: Tensor) -> Tensor:
+    start, rest = x.double().tensor_split([angles.shape[1]], -1)
+    return torch.cat([rotate_end(start, angles), rest], -1)
