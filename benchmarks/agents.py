@@ -4,7 +4,7 @@
 
   fit       16 conversations of 40,000 tokens take 5 turns each. The device holds them all.
   overflow  24 take 2 turns each. The device holds about half of them.
-  fleet     More and more agents with real lengths and waits, until they miss the limits.
+  fleet     The most agents with real lengths and waits that are served within the limits.
   behind    A 200-token request behind a prompt of 100,000, and a running stream's longest pause.
   host      A turn on a context of 100,000 tokens that others have pushed out to the host.
   prompts   The first token of new prompts of 8,192 and 120,000 tokens.
@@ -68,6 +68,7 @@ WORKLOADS = *_SMALL_CACHE, "fit", "prompts", "single", "several", "fleet"  # the
 _DRAFTS, _ACCEPTANCE = 3, 3.39  # Qwen3.5's published tokens a step, on coding prompts
 _MOST_DECODING = max(requests for requests, _, _ in SEVERAL)
 _FIT, _OVERFLOW = (16, 5), (24, 2)  # conversations, and the turns of each
+_FLEET_SIZES = 4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 56, 64, 80
 _FLEET_OWN = 65_000  # the mean context of a fleet's agent, without the shared prefix
 _HOST_GB, _CARD_GB = 64, 64  # the second is about what an H200 has left beside all 48 layers
 _RUNNING = 64
@@ -303,7 +304,8 @@ class Benchmark:
             yield from (workloads.decode(*case) for case in SEVERAL)
         else:
             most = 0
-            for figures in workloads.fleet(self._options.agents, self._options.seconds):
+            options = self._options
+            for figures in workloads.fleet(options.agents, options.seconds, options.traces):
                 yield f"fleet of {figures['agents']}", figures
                 most = figures["agents"] if figures["within_limits"] else most
             yield "fleet within the limits", {"agents": most}
@@ -400,8 +402,9 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--device-gb", type=float, help="as --one-start, with a cache of this size")
     add("--host-gb", type=float, help=f"default: {_HOST_GB}, or less in step with --layers")
     add("--turns", type=int, default=_OVERFLOW[1], help="of each conversation in overflow")
-    add("--agents", type=int, nargs="+", default=(8, 16, 24, 32, 48), help="the fleet's sizes")
-    add("--seconds", type=float, default=30, help="for each size of the fleet")
+    add("--agents", type=int, nargs="+", default=_FLEET_SIZES, help="the fleet's sizes to bisect")
+    add("--seconds", type=float, default=60, help="for each size of the fleet")
+    add("--traces", help="a trace, or a folder of them, for the fleet to replay")
     add("--scale", type=float, default=1, help="multiplies every length and wait")
     add("--config", type=Path, help="a config.json to serve instead")
     arguments.set_defaults(model=HYBRID)
