@@ -21,7 +21,7 @@ from redline.kernels.ops.gemm.gpu import GemmLauncher
 from redline.kernels.ops.gemm.packing import Tiled, pack
 from redline.kernels.ops.gemm.table import load_tiles
 from redline.kernels.ops.gemm.tiles import block_ks
-from redline.kernels.ops.hyper_connections.gpu import hc_mix
+from redline.kernels.ops.hyper_connections.gpu import HyperConnections, hc_expand
 from redline.kernels.ops.indexer.gpu import index_topk
 from redline.kernels.ops.mla import gpu_store as mla
 from redline.kernels.ops.mla.gpu import SparseAttention
@@ -76,7 +76,7 @@ class GpuKernels:
         attention = SparseAttention(runtime)
         self.mla_attend, self.compressed_attend = attention.mla, attention.compressed
         self.store_rings = partial(mla.store_rings, runtime)
-        self.hc_mix = partial(hc_mix, runtime)
+        self.hc_expand, self.hc_mix = partial(hc_expand, runtime), HyperConnections(runtime)
         self.index_blocks = partial(block_index.index_blocks, runtime)
         self.write_streams = partial(gated_residual.write_streams, runtime)
         self.activate_streams = partial(gated_residual.activate_streams, runtime)
@@ -114,11 +114,6 @@ class GpuKernels:
 
     def moe_single_token(self, x: Tensor, layer: MoeWeights, count: Tensor) -> BlockOutput | None:
         return self.single_token_moe(x, layer, _router_slices(layer.router), count)
-
-    def hc_expand(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:
-        if base is None:
-            return x.repeat(1, streams)
-        return base.view(len(x), streams, -1).add_(x[:, None]).flatten(1)
 
     def hc_norm(
         self, streams: Tensor, hidden: int, gain: Tensor, eps: float, count: Tensor

@@ -1,4 +1,4 @@
-"""Launches hc_post.cu and hc_pre.cu, the two halves of a hyper-connection."""
+"""Launches hc_mix.cu and hc_expand.cu."""
 
 from typing import NamedTuple
 
@@ -11,46 +11,69 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.layer_weights import HyperConnectionWeights
 from redline.kernels.ops.norm.gpu import block_output_arguments
 
-_STREAMS, _SEGMENT, _AT_ONCE = 4, 128, 8  # must match hc_post.cu
+_STREAMS, _AT_ONCE, _SLOT, _COEFFICIENT_BYTES = 4, 8, 288, 80  # see hc_mix.cu
+_THREAD_BYTES = 128 + _COEFFICIENT_BYTES
+_SM_COLUMNS = 256  # an SM's registers hold this many columns of the projection
 
 
 class HcCoefficients(NamedTuple):
-    """The coefficients as logits. hc_post.cu finishes them while it waits for its input."""
+    """The coefficients as logits. hc_mix.cu finishes them while it waits for its input."""
 
     logits: Tensor | None = None
     rounds: int = 0
     eps: float = 0.0
 
 
-def hc_mix(
-    runtime: Runtime,
-    streams: Tensor,
-    written: tuple[BlockOutput, HcCoefficients] | None,
-    weights: HyperConnectionWeights | None,
-    count: Tensor,
-) -> tuple[Tensor, HcCoefficients]:
-    tokens, hidden = len(streams), streams.shape[1] // _STREAMS
-    segments, logits = hidden // _SEGMENT, len(weights.offsets) if weights else 0
-    branch, old = written or (None, HcCoefficients())
-    given, defines = block_output_arguments(runtime, branch, count, tokens, hidden)
-    sums = streams.new_empty(tokens, segments, 32)
-    groups = min(-(-tokens // _AT_ONCE), max(1, 2 * runtime.card.sm_count // segments))
-    runtime.launch(
-        kernel("ops/hyper_connections/hc_post.cu", _SEGMENT, LOGITS=logits, **defines),
-        groups * segments,
-        *(streams, given, old.logits, weights and weights.projection, count, sums),
-        *(old.rounds, old.eps),
-    )
-    x = streams.new_empty(tokens, hidden if weights else 0, dtype=torch.bfloat16)
-    if weights is None:
-        return x, HcCoefficients()
-    rounds, eps = weights.shape.rounds, float(weights.shape.eps)
-    new = HcCoefficients(streams.new_empty(tokens, logits - _STREAMS), rounds, eps)
-    threads = -(-hidden // 256) * 32
-    runtime.launch(
-        kernel("ops/hyper_connections/hc_pre.cu", threads, HIDDEN=hidden, LOGITS=logits),
-        tokens,
-        *(streams, sums, weights.offsets, weights.scales, weights.gain, count, x, new.logits),
-        *(eps, float(weights.norm_eps)),
-    )
-    return x, new
+def hc_expand(
+    runtime: Runtime, x: Tensor, streams: int, base: Tensor | None, count: Tensor
+) -> Tensor:
+    tokens, hidden = x.shape
+    y = x.new_empty(tokens, streams * hidden) if base is None else base.view(tokens, -1)
+    build = kernel("ops/hyper_connections/hc_expand.cu", 256, ADDS=base is not None)
+    runtime.launch(build, tokens, x, y, count, hidden, streams)
+    return y
+
+
+class HyperConnections:
+    """Owns the buffers through which blocks exchange their sums, one for each shape of a group."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._exchanges: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def __call__(
+        self,
+        streams: Tensor,
+        written: tuple[BlockOutput, HcCoefficients] | None,
+        weights: HyperConnectionWeights | None,
+        count: Tensor,
+    ) -> tuple[Tensor, HcCoefficients]:
+        runtime, tokens, hidden = self._runtime, len(streams), streams.shape[1] // _STREAMS
+        branch, old = written or (None, HcCoefficients())
+        given, defines = block_output_arguments(runtime, branch, count, tokens, hidden)
+        x = streams.new_empty(tokens, hidden if weights else 0, dtype=torch.bfloat16)
+        logits, new = 0, HcCoefficients()
+        read: tuple[Tensor | float | None, ...] = None, None, None, None, 0.0, 0.0
+        if weights:
+            logits, eps = len(weights.offsets), float(weights.shape.eps)
+            read = *weights[1:5], eps, float(weights.norm_eps)
+            made = streams.new_empty(tokens, logits - _STREAMS)
+            new = HcCoefficients(made, weights.shape.rounds, eps)
+
+        most = max(1, runtime.card.sm_count * _SM_COLUMNS // hidden)
+        groups = min(-(-tokens // _AT_ONCE), most)
+        loops = tokens > groups * _AT_ONCE
+        # Narrow blocks fit beside the GEMM before them. Wide ones have less to exchange.
+        threads = 256 if loops and hidden % 256 == 0 else 128
+        if (hidden, threads) not in self._exchanges:
+            turns = streams.new_zeros(most * hidden // threads, dtype=torch.int32)
+            slots = turns.new_zeros(len(turns), 2 * _SLOT, dtype=torch.int64)
+            self._exchanges[hidden, threads] = slots, turns
+        defines |= {"LOGITS": logits, "WARPS": threads // 32, "LOOPS": loops}
+        runtime.launch(
+            kernel("ops/hyper_connections/hc_mix.cu", threads, **defines),
+            groups * hidden // threads,
+            *(streams, given, *old, read, count, x, new.logits, *self._exchanges[hidden, threads]),
+            shared=threads * _THREAD_BYTES if loops else _AT_ONCE * _COEFFICIENT_BYTES,
+        )
+        return x, new

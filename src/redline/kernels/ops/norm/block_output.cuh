@@ -16,6 +16,12 @@ struct BlockOutput {
   const float* shared_logits;
   int pitch;  // the row pitch of `shared_logits`; or if RANKED, the number of rows for each rank
 
+  // One of a token's parts, or after those the shared expert's row.
+  DEVICE const u16* row(size_t token, int part) const {
+    if (part == PARTS) return shared_values + token * HIDDEN;
+    return values + (RANKED ? (size_t)part * pitch + token : token * PARTS + part) * HIDDEN;
+  }
+
   // Sums eight columns of a token's parts, in order.
   DEVICE void sum(float* out, size_t token, int column) const {
     constexpr int ROWS = PARTS + SHARED;
@@ -23,12 +29,11 @@ struct BlockOutput {
     float factors[ROWS + !ROWS], logit = 0.f;
 #pragma unroll
     for (int j = 0; j < PARTS; j++) {
-      const size_t row = RANKED ? (size_t)j * pitch + token : token * PARTS + j;
-      parts[j] = load_fresh((const uint4*)(values + row * HIDDEN + column));
+      parts[j] = load_fresh((const uint4*)(row(token, j) + column));
       factors[j] = WEIGHTED ? load_fresh(weights + token * PARTS + j) : 1.f;
     }
     if constexpr (SHARED) {
-      parts[ROWS - 1] = load_fresh((const uint4*)(shared_values + token * HIDDEN + column));
+      parts[ROWS - 1] = load_fresh((const uint4*)(row(token, PARTS) + column));
 #pragma unroll
       for (int j = 0; j < SLICES; j++)
         logit += load_fresh(shared_logits + (token * SLICES + j) * pitch);
