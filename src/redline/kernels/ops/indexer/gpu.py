@@ -84,7 +84,7 @@ def _scoring_block(
         group = min(_MAX_GROUP, room // query_bytes, _MAX_QUERY_ROWS // rows, loaders)
         if card.has_wgmma and (at_once := min(group, _WGMMA_ROWS // rows) // 2 * 2):
             group -= group % at_once
-    defines = {"WARPS": warps, "GROUP": group, "AT_ONCE": at_once}
+    defines = {"WARPS": warps, "GROUP": group, "WGMMA_TOKENS": at_once}
     return defines, group * query_bytes + warps * stage_bytes
 
 

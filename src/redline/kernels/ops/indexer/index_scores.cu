@@ -13,7 +13,8 @@
 //   FRESH    whether the keys that this step made are not settled
 //   WARPS    a multiple of four
 //   GROUP    1 if no two tokens belong to one request
-//   AT_ONCE  the tokens in one wgmma, an even number; or 0 to use mma, which gives the same bits
+//   WGMMA_TOKENS  the tokens in one wgmma, an even number; or 0 to use mma, which gives the same
+//   bits
 #include "cache_rows.cuh"
 #include "ring.cuh"
 #include "scores.cuh"
@@ -140,22 +141,23 @@ struct Keys {
       const float other = __shfl_xor_sync(ALL_LANES, upper ? first : second, 2);
       report(token + upper, ((upper ? second : first) + other) * scale);
     };
-#if AT_ONCE
+#if WGMMA_TOKENS
 #pragma unroll
-    for (int first = 0; first < GROUP; first += AT_ONCE) {
+    for (int first = 0; first < GROUP; first += WGMMA_TOKENS) {
       if (first >= tokens) break;
       const u64 b = wgmma_descriptor<ROWS>(queries.rows + first * TILES * 1024);
-      float dots[AT_ONCE * TILES * 4];
+      float dots[WGMMA_TOKENS * TILES * 4];
       pin_all<KEY_WIDTH / 4>(operands[0]);
       wgmma_begin();
 #pragma unroll
       for (int k = 0; k < KEY_WIDTH / 16; k++)
-        wgmma<AT_ONCE * TILES * 8, 0>(dots, operands[k], b + k / 4 * ROWS * 8 + k % 4 * 2, k > 0);
+        wgmma<WGMMA_TOKENS * TILES * 8, 0>(dots, operands[k], b + k / 4 * ROWS * 8 + k % 4 * 2,
+                                           k > 0);
       wgmma_commit();
       wgmma_wait<0>();
-      pin_all<AT_ONCE * TILES * 4>(dots);
+      pin_all<WGMMA_TOKENS * TILES * 4>(dots);
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; i += 2)
+      for (int i = 0; i < WGMMA_TOKENS; i += 2)
         finish(first + i, queries.half_score(first + i, dots + i * TILES * 4),
                queries.half_score(first + i + 1, dots + (i + 1) * TILES * 4));
     }
@@ -285,7 +287,7 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
     if (Queries::own_token() < run.tokens)
       queries.load(all_queries + token * HEADS * Key::CHUNKS, head_weights + token * weight_pitch,
                    rotation);
-    if (AT_ONCE) fence_async();
+    if (WGMMA_TOKENS) fence_async();
     __syncthreads();
 
     for (; first_key < end_key; first_key += STRIDE, phase ^= 1) {
