@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from redline.checkpoint.rounding import to_fp8
+from redline.checkpoint.rounding import largest_magnitude, to_fp8
 from redline.checkpoint.slicing import Region, read_shard
 from redline.kernels.formats import FP8_BLOCK, Matrix
-from redline.spec.errors import CheckpointError
 from redline.spec.layers.weights import MatrixSpec, Shard
 
 _WEIGHTS_AT_ONCE = 2**24  # rounding works on fp32 copies, so this bounds their memory
@@ -38,8 +37,7 @@ def _round(matrix: Matrix, module: str) -> Matrix:
     values = torch.empty_like(weights, dtype=torch.float8_e4m3fn)
     for top in range(0, len(weights), height):
         weight = weights[top : top + height]
-        if not weight.abs().amax().isfinite():
-            raise CheckpointError(f"the weights of {module} hold NaN or infinity")
+        largest_magnitude(module, weight)  # refuses NaN and infinity
         rounded = to_fp8(weight)
         assert rounded.scales is not None
         values[top : top + height] = rounded.values[0]

@@ -1,6 +1,5 @@
 """Converts a checkpoint to block FP8 or NVFP4, one matrix at a time."""
 
-import math
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from redline.checkpoint.hub import NAMED_TEMPLATES, SMALL_FILES
 from redline.checkpoint.output_folder import EXTRA_FILES, new_checkpoint
 from redline.checkpoint.progress import show_progress
 from redline.checkpoint.quant_methods import hf_quant_config, module_tensors, quantization_config
-from redline.checkpoint.rounding import to_fp8, to_nvfp4
+from redline.checkpoint.rounding import largest_magnitude, to_fp8, to_nvfp4
 from redline.checkpoint.stored import StoredWeights
 from redline.checkpoint.weight_index import WeightIndex
 from redline.checkpoint.writer import ShardWriter, write_json
@@ -109,17 +108,10 @@ def _quantize_gemm(
     stacks = [weights.matrix(spec).values for spec in specs]
     for expert in range(len(specs[0].modules)):
         parts = {s.modules[expert]: stack[expert] for s, stack in zip(specs, stacks, strict=True)}
-        largest = max(_largest(module, weight) for module, weight in parts.items())
+        largest = max(largest_magnitude(module, weight) for module, weight in parts.items())
         for module, weight in parts.items():
             matrix = to_fp8(weight) if format == "fp8" else to_nvfp4(weight, largest)
             yield module_tensors(module, matrix, method)
-
-
-def _largest(module: str, weight: Tensor) -> float:
-    largest = float(weight.abs().amax())
-    if not math.isfinite(largest):
-        raise CheckpointError(f"the weights of {module} hold NaN or infinity")
-    return largest
 
 
 def _write_small_files(folder: Path, out: Path, method: QuantMethod, excluded: list[str]) -> None:

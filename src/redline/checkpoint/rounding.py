@@ -1,15 +1,26 @@
 """Quantizes a matrix [N, K] of finite values to block FP8 or NVFP4: to nearest, ties to even."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from redline.kernels.formats import E2M1_VALUES, FP8_BLOCK, NVFP4_GROUP, Matrix
+from redline.spec.errors import CheckpointError
 
 _E4M3_MAX = 448.0
 _E4M3_MIN = 2.0**-9
 _E2M1_MAX = E2M1_VALUES[-1]
 _SMALLEST_SCALE = 2.0**-100  # so that no scale or reciprocal is subnormal or infinite
+
+
+def largest_magnitude(module: str, weight: Tensor) -> float:
+    """Raises CheckpointError if a value is not finite."""
+    largest = float(weight.abs().amax())
+    if not math.isfinite(largest):
+        raise CheckpointError(f"the weights of {module} hold NaN or infinity")
+    return largest
 
 
 def to_fp8(weight: Tensor) -> Matrix:

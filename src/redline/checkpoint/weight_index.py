@@ -141,6 +141,7 @@ class WeightIndex:
         """Divides a tensor that holds all experts into one entry for each."""
         experts, parts = len(spec.modules), stack.parts
         whole = self._matrix(stack.name, (experts,), parts * spec.rows, spec.columns, parts)
+        # Eight rows share a word of zero points.
         block_rows = 8 if whole.zero_points else FORMATS[whole.format].block_rows
         if parts > 1 and not whole.per_tensor and spec.rows % block_rows:
             raise CheckpointError(
