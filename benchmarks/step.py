@@ -4,9 +4,11 @@
 
 Launches overlap, so each is charged the time from the previous one's end to its own end. Up to 256
 tokens are run as a decode batch, and more as one prompt. `--ranks` times one TP rank's share,
-without collectives.
+without collectives. With `--beside N`, the tokens are always a prompt, beside N decoding requests.
+Only a layer's time is then given, with prompt activations in bf16 and in FP8.
 """
 
+import argparse
 import itertools
 import json
 import statistics
@@ -125,6 +127,23 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
     return {"tokens": tokens, **totals, "launches": launches}
 
 
+def compare_activations(
+    kernels: GpuKernels, shape: ModelShape, options: argparse.Namespace
+) -> dict[str, list[float]]:
+    """A layer's microseconds for each prompt length."""
+    sizes, timer = {"rows": options.beside + 1, "context": options.context}, GraphTimer()
+    times = {}
+    for name in "bf16", "fp8":
+        variant = replace(shape, fp8_prompts=name == "fp8")
+        trial = TrialModel(kernels, variant, options.layers, **sizes)
+        steps = [trial.forward(tokens, options.beside) for tokens in options.tokens]
+        with kernels.runtime.dry_run():
+            for step in steps:
+                step()
+        times[name] = [round(timer.microseconds(s) / len(trial.shape.layers), 1) for s in steps]
+    return times
+
+
 def describe(step: dict) -> str:
     lines = [
         f"{step['tokens']} tokens: {step['layer_us']:.1f} us a layer, "
@@ -147,12 +166,17 @@ def main() -> None:
     arguments.add_argument("--ranks", type=int, default=1, help="time one rank's share of these")
     arguments.add_argument("--dense-format", choices=["stored", "fp8"], default="stored")
     arguments.add_argument("--prompt-activations", choices=["auto", "bf16", "fp8"], default="auto")
+    arguments.add_argument("--beside", type=int, help="requests that decode beside a prompt")
     options = arguments.parse_args()
     kernels, ceilings = GpuKernels(Runtime.open(torch.device("cuda:0"))), measure_ceilings()
     shape = random_shape(options.weights, options.model, options.ranks)
     usual = shape.declares_fp8_activations and kernels.runtime.card.has_wgmma
     fp8_prompts = {"auto": usual, "bf16": False, "fp8": True}[options.prompt_activations]
     shape = replace(shape, dense_format=options.dense_format, fp8_prompts=fp8_prompts)
+    if options.beside is not None:
+        times = compare_activations(kernels, shape, options)
+        print(json.dumps({"card": kernels.runtime.card.name, "tokens": options.tokens, **times}))
+        return
     rows = max((tokens for tokens in options.tokens if tokens <= _MOST_ROWS), default=1)
     trial = TrialModel(kernels, shape, options.layers, rows=rows, context=options.context)
     steps = [profile_step(kernels, trial, tokens, ceilings) for tokens in options.tokens]

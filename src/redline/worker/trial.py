@@ -15,7 +15,7 @@ from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.token_sizes import MAX_NOMINAL_TOKENS, nominal_tokens
 from redline.models.load import load_model
 from redline.parallel.ranks import Ranks, first_alone
-from redline.spec.buckets import buckets
+from redline.spec.buckets import bucket_of, buckets
 from redline.spec.cost.memory import pages_for, state_pages
 from redline.spec.layers.blocks import MoeSpec
 from redline.spec.parallel import ParallelConfig
@@ -97,23 +97,31 @@ class TrialModel:
         state.pages[:] = np.random.default_rng(0).permutation(pages)[in_order % pages]
         state.tables.pages.copy_(torch.from_numpy(state.pages))
 
-    def batch(self, tokens: int) -> Batch:
-        """Decoding requests, or one prompt where there would be too many of them."""
-        spans = [(row, self.context - 1, 1, SpanKind.DECODE) for row in range(tokens)]
-        if tokens > self.rows:
-            spans = [(0, 0, tokens, SpanKind.PREFILL)]
+    def batch(self, tokens: int, beside: int | None = None) -> Batch:
+        """Decoding requests, or one prompt where there would be too many of them.
+
+        With `beside`, the tokens are a prompt, and that many other requests decode.
+        """
+        if beside is None and tokens > self.rows:
+            beside = 0
+        decoding = range(tokens if beside is None else beside)
+        spans = [(row, self.context - 1, 1, SpanKind.DECODE) for row in decoding]
+        if beside is not None:
+            spans.append((beside, 0, tokens, SpanKind.PREFILL))
+            tokens += beside
         rows, starts, lengths, kinds = np.array(spans, np.int32).T
         ids = np.random.default_rng(tokens).integers(self.shape.vocab, size=tokens, dtype=np.int32)
         step = dataclasses.replace(
             Step.empty(), rows=rows, starts=starts, lengths=lengths, kinds=kinds, token_ids=ids
         )
-        layout = BatchLayout(tokens, BatchKind.of(step), self._card, self.model, self._state)
+        padded = bucket_of(tokens) if beside else tokens
+        layout = BatchLayout(padded, BatchKind.of(step), self._card, self.model, self._state)
         words = np.zeros(layout.words, np.int32)
         layout.write(words, step, *decoded_last(step, StepInputs.of(step, self._state.pages)))
         return layout.view(self._inputs.ints(words))
 
-    def forward(self, tokens: int) -> Callable[[], object]:
-        batch = self.batch(tokens)
+    def forward(self, tokens: int, beside: int | None = None) -> Callable[[], object]:
+        batch = self.batch(tokens, beside)
         return lambda: self.model.forward(batch, self.caches)
 
     def draft(self, rows: int) -> Callable[[], object]:
