@@ -109,11 +109,13 @@ def workspace_parts(
     per_token += max(layer.ngram.workspace_bytes() if layer.ngram else 0 for layer in layers)
     weights = (leaf for layer in layers for leaf in leaves(layer.attention.weights("")))
     fixed = sum(4 * context * rope.dims for rope in set(weights) if isinstance(rope, RopeSpec))
-    if shape.fp8_prompts:  # a GEMM's quantized input takes as much room as its bf16 one
+    if shape.fp8_prompts:
+        # A quantized row is as long as a bf16 one. A GEMM's input has one, and so do two norms.
         matrices = (
             m for layer in layers for m in ModelWeights(shape.layer_weights(layer)).matrices
         )
-        per_token += 2 * max(len(m.shard.columns) if m.shard else m.columns for m in matrices)
+        widest = max(len(m.shard.columns) if m.shard else m.columns for m in matrices)
+        per_token += 2 * (widest + 2 * shape.hidden)
     if device == "cpu":
         per_token *= 2  # its kernels work in fp32
     per_row = _ROW_BYTES + 4 * pages_for(context) * (2 if shape.dspark else 1)  # page tables
