@@ -89,9 +89,15 @@ def test_samples_match_the_reference(kernels, count, vocab, tied):
 
 @pytest.mark.parametrize(("count", "vocab"), [(60, 37), (12, 5003)])
 def test_a_masked_draw_is_that_of_logits_with_the_rest_removed(kernels, count, vocab):
+    check_masked_draws(kernels, count, vocab)
+
+
+def check_masked_draws(kernels, count, vocab):
     logits, samplings, generated = random_requests(1, count, vocab, tied=False)
+    unadjusted = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
+    samplings[::2] = [replace(each, logit_bias=(), **unadjusted) for each in samplings[::2]]
     rng = np.random.default_rng(vocab)
-    allowed = rng.random((count, -(-vocab // 32) * 32)) < rng.choice([0, 0.02, 0.9], (count, 1))
+    allowed = rng.random((count, -(-vocab // 32) * 32)) < rng.choice([0, 0.02, 0.5, 0.9], (count, 1))
     allowed[:, vocab - 1] = True
     masks = cases.ints(kernels, np.packbits(allowed, 1, bitorder="little").view(np.int32))
     samplings = [

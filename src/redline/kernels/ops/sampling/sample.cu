@@ -7,8 +7,9 @@
 // ends at the allowed token with the largest noisy logit, usually in the first round.
 //
 // segment_stats.cu has already done the first round for each segment. Its results are used unless
-// penalties, biases or a mask change the logits. With SHARE, the logits may be null if no row needs
-// more than those results; see `needs_all_logits` in sampling_rows.py.
+// penalties or biases change the logits, or a mask forbids the best token or that round's winner.
+// With SHARE, the logits may be null if no row needs more than those results; see
+// `needs_all_logits` in sampling_rows.py.
 //
 //   MAX_TOP_LOGPROBS
 #include "ranking.cuh"
@@ -20,21 +21,28 @@ struct Logits {
   const float* values;
   int vocab;
   float factor;
+  const u32* mask = nullptr;  // `visit` skips the tokens that it forbids
 
   DEVICE float at(int id) const { return load_fresh(values + id) * factor; }
+  DEVICE u32 allowed_from(int id) const {
+    return mask ? load_fresh(mask + id / 32) >> id % 32 : ~0u;
+  }
+  DEVICE bool allows(int id) const { return allowed_from(id) & 1; }
 
   template <typename Visit>
   DEVICE void visit(Visit run, int first = threadIdx.x, int stride = THREADS) const {
     constexpr int AT_ONCE = 4;  // loads in flight
     for (int base = first * 4; base < vocab; base += AT_ONCE * stride * 4) {
       float v[AT_ONCE][4];
+      u32 allowed[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++)
-        if (base + i * stride * 4 < vocab) load_floats<4>(v[i], values + base + i * stride * 4);
+        if (const int id = base + i * stride * 4; id < vocab)
+          load_floats<4>(v[i], values + id), allowed[i] = allowed_from(id);
 #pragma unroll
       for (int i = 0; i < AT_ONCE * 4; i++) {
         const int id = base + i / 4 * stride * 4 + i % 4;
-        if (id < vocab) run(Ranked{v[i / 4][i % 4] * factor, id});
+        if (id < vocab && allowed[i / 4] >> i % 4 & 1) run(Ranked{v[i / 4][i % 4] * factor, id});
       }
     }
   }
@@ -72,7 +80,8 @@ struct Summaries {
 #endif
 };
 
-// `is_summarized` is false if the logits have been adjusted since `summaries` were computed.
+// `best` is the best allowed token. `is_summarized` says that `summaries` are of these logits, and
+// have the same best token.
 DEVICE int sample_token(const Logits& logits, Ranked best, const Row& row, int position,
                         const Summaries& summaries, bool is_summarized) {
   if (row.greedy()) return best.id;
@@ -95,6 +104,8 @@ DEVICE int sample_token(const Logits& logits, Ranked best, const Row& row, int p
       logits.visit(enter);
     }
     winner = block_first<THREADS>(winner);
+    // The winner among all tokens also wins among the allowed ones, if it is one of them.
+    if (!logits.allows(winner.id)) continue;
     if (winner.id == best.id || (top_k >= logits.vocab && row.top_p >= 1.f)) return winner.id;
 
     excluded = {logits.at(winner.id), winner.id};
@@ -110,9 +121,9 @@ DEVICE int sample_token(const Logits& logits, Ranked best, const Row& row, int p
   }
 }
 
-// Writes the logits to `scratch` with the row's penalties, biases, bans and any mask applied.
+// Writes the logits to `scratch` with the row's penalties, biases and bans applied.
 DEVICE void adjust(float* scratch, const Logits& logits, const Row& row, int position, bool banned,
-                   const int* pages, const int* history, const u32* mask) {
+                   const int* pages, const int* history) {
   int* counts = (int*)scratch;
   for (int id = threadIdx.x; id < logits.vocab; id += THREADS) counts[id] = 0;
   __syncthreads();
@@ -126,8 +137,7 @@ DEVICE void adjust(float* scratch, const Logits& logits, const Row& row, int pos
       r.value = r.value > 0.f ? r.value / row.repetition_penalty : r.value * row.repetition_penalty;
       r.value -= fmaf(count, row.frequency_penalty, row.presence_penalty);
     }
-    const bool allowed = !mask || (load_fresh(mask + r.id / 32) >> r.id % 32 & 1);
-    scratch[r.id] = allowed ? fminf(r.value, 3e38f) : minus_infinity();
+    scratch[r.id] = fminf(r.value, 3e38f);
   });
   __syncthreads();
   for (int i = threadIdx.x; i < row.bias_count; i += THREADS)
@@ -200,17 +210,19 @@ sample(const float* all_logits, const Summary* all_summaries, float* all_scratch
   if (target < 0) {
     const bool banned = row.stop_count && position - row.prompt_length < row.min_new_tokens;
     const u32* mask = masks && row.masked ? masks + read * divide_up(vocab, 32) : nullptr;
-    if (mask || banned || row.bias_count || row.repetition_penalty != 1.f ||
+    Logits logits = {raw.values, vocab, factor, mask};
+    bool is_summarized = logits.allows(best.id);
+    if (banned || row.bias_count || row.repetition_penalty != 1.f ||
         row.frequency_penalty != 0.f || row.presence_penalty != 0.f) {
       float* scratch = all_scratch + (size_t)read * pitch;
       adjust(scratch, raw, row, position, banned, page_table + (size_t)row_index * pages_per_row,
-             history, mask);
-      const Logits adjusted = {scratch, vocab, 1.f};
-      const Ranked top = block_first<THREADS>(adjusted.first());
-      token = sample_token(adjusted, top, row, position, summaries, false);
-    } else {
-      token = sample_token(raw, best, row, position, summaries, true);
+             history);
+      logits = {scratch, vocab, 1.f, mask}, is_summarized = false;
     }
+    const Ranked top = is_summarized ? best : block_first<THREADS>(logits.first());
+    // No grammar's mask is empty, but the search would never end with one.
+    if (top.id == NO_TOKEN) token = 0;
+    else token = sample_token(logits, top, row, position, summaries, is_summarized);
   }
   if (threadIdx.x == 0) {
     tokens[read] = token;
