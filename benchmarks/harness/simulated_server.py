@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.harness.vocabulary import FIRST_WORD
 from redline.spec.sampling import MAX_TOP_LOGPROBS
-from redline.spec.step import REJECTED, SAMPLE, UNDRAFTED, Ints, Step, StepResult, unroll
+from redline.spec.step import REJECTED, SAMPLE, UNDRAFTED, Ints, Masks, Step, StepResult, unroll
 from redline.worker.config import WorkerConfig
 
 SIMULATED = "benchmarks.harness.simulated_server"
@@ -88,16 +88,16 @@ class SimulatedWorker:
         _sleep_until(queued.drafted_at)
         return queued.drafts
 
-    def sample(self, masks: Ints) -> None:
+    def sample(self, masks: Masks) -> None:
         """A word that a mask forbids becomes a token that it allows, and rejects later drafts."""
         queued = self._queue[-1]
         step, tokens, reads = queued.step, queued.tokens, queued.step.masked_reads
         drawn = np.maximum(tokens[reads], 0)
-        allowed = masks[np.arange(len(reads)), drawn // 32] >> drawn % 32 & 1
+        allowed = masks.distinct[masks.numbers, drawn // 32] >> drawn % 32 & 1
         ends = np.cumsum(step.lengths[: step.decoded])
         for at in np.flatnonzero(allowed == 0):
             if tokens[read := reads[at]] >= 0:
-                tokens[read] = self._any_of(masks[at])
+                tokens[read] = self._any_of(masks.distinct[masks.numbers[at]])
                 if len(later_ends := ends[ends > read]):
                     tokens[read + 1 : later_ends[0]] = REJECTED
         queued.done_at = max(queued.done_at, time.monotonic() + self._pace.sampling)

@@ -203,10 +203,9 @@ def test_drafts_past_the_end_of_reasoning_are_held_to_the_schema(speaker):
     grammar = Grammar(Spacing())
     matcher = Matcher(speaker.vocabulary, grammar.finish(grammar.json({"type": "object"}), "open"))
     drafts, [brace] = speaker.tokenizer.encode("</think>```"), speaker.tokenizer.encode("{")
-    before, masks = matcher.prepare().copy(), np.full((5, len(matcher.prepare())), -1, np.int32)
-    matcher.fill(masks, drafts)
-    bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
-    assert bits[0, drafts[0]] and bits[1, brace] and not bits[1, drafts[1]]
+    before, masks = matcher.prepare(), matcher.masks(drafts)
+    first, second = (np.unpackbits(bytearray(mask), bitorder="little") for mask in masks)
+    assert first[drafts[0]] and second[brace] and not second[drafts[1]]
     matcher.advance([])
     assert (matcher.prepare() == before).all()
 
@@ -215,10 +214,9 @@ def test_drafts_work_in_a_grammar_that_cannot_take_tokens_back(speaker):
     grammar = Grammar(Spacing())
     source = grammar.finish(grammar.ebnf('start: word "!"\nword[max_tokens=9]: /[a-z]+/'))
     matcher = Matcher(speaker.vocabulary, source)
-    masks = np.zeros((3, len(matcher.prepare())), np.int32)
-    matcher.fill(masks, speaker.tokenizer.encode("ab"))
+    masks = matcher.masks(speaker.tokenizer.encode("ab"))
     matcher.advance(speaker.tokenizer.encode("a"))
-    assert (matcher.prepare() == masks[1]).all() and (masks[0] != masks[1]).any()
+    assert matcher.prepare().tobytes() == masks[1] != masks[0]
 
 
 def test_the_spelling_of_a_control_token_is_only_text(speaker):
@@ -260,10 +258,9 @@ def test_a_minimum_bans_the_end_only_while_the_grammar_allows_more(speaker):
     [a] = speaker.tokenizer.encode("a")
 
     def may_end(minimum, written, drafts):
-        matcher, masks = start.copy(minimum, [EOS]), np.full((drafts + 1, 9), -1, np.int32)
+        matcher = start.copy(minimum, [EOS])
         matcher.advance([a] * written)
-        matcher.fill(masks, [a] * drafts)
-        return [bool(mask[EOS // 32] >> EOS % 32 & 1) for mask in masks]
+        return [bool(mask[EOS // 8] >> EOS % 8 & 1) for mask in matcher.masks([a] * drafts)]
 
     assert may_end(2, 0, 3) == [False, False, True, True] == [may_end(2, n, 0)[0] for n in range(4)]
     assert may_end(9, 2, 2) == [False, False, True]

@@ -164,6 +164,17 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
+class Masks:
+    """The grammars' masks for some reads. Most reads share theirs, so each is held only once."""
+
+    distinct: Ints  # [any, mask_words]
+    numbers: Ints  # [reads] index into distinct
+
+    def of(self, reads: NDArray[np.bool_]) -> "Masks":
+        return Masks(self.distinct, self.numbers[reads])
+
+
+@dataclass(frozen=True, slots=True)
 class StepResult:
     """One entry per read. The wide arrays are None when no row of the step asked for them."""
 

@@ -76,7 +76,10 @@ class Matcher:
     def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
         self._eos_ids = frozenset(vocabulary.eos_tokens)
-        self._next: Ints | None = None
+        self._next: bytes | None = None
+        # What `masks` last returned. A mask that repeats one of these becomes the same object,
+        # whose hash Python has cached.
+        self._latest: list[bytes] = []
         self._stop_ids: Sequence[int] = ()
         self._tokens_due = 0  # so many more must come before one of `_stop_ids`
         # llguidance cannot take a token back in a grammar that has `stop=` or `max_tokens=`.
@@ -87,7 +90,7 @@ class Matcher:
     def copy(self, min_tokens: int = 0, stop_ids: Sequence[int] = ()) -> "Matcher":
         """Takes microseconds, since the copy shares the compiled rules and the next mask.
 
-        `fill` leaves `stop_ids` out for `min_tokens`, except where the grammar allows nothing else.
+        `masks` leaves `stop_ids` out for `min_tokens`, unless the grammar allows nothing else.
         """
         other = copy.copy(self)
         other._tokens_due, other._stop_ids = min_tokens, stop_ids
@@ -101,35 +104,46 @@ class Matcher:
 
     def prepare(self) -> Ints:
         """The mask of the next token, which is kept until `advance`."""
-        if self._next is None:
-            mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-            _check(self._matcher)
-            self._next = mask
-        return self._next
+        return np.frombuffer(self._next_mask(), np.int32)
 
-    def fill(self, masks: Ints, drafts: Sequence[int]) -> None:
-        """Writes the next token's mask, and one after each draft that the grammar allows."""
-        words = masks.shape[1]
-        masks[0] = self.prepare()[:words]
+    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """The next token's mask, and one after each draft for as long as the grammar allows them.
+
+        Bit `t % 8` of byte `t // 8` allows token `t`. A mask may be longer than the vocabulary.
+        """
+        masks = [self._next_mask()]
         matcher = self._matcher if self._rewinds or not drafts else self._matcher.deep_copy()
-        taken = 0
         for draft in drafts:
-            if draft < 0 or draft in self._eos_ids:
-                break
-            if not masks[taken, draft // 32] >> draft % 32 & 1:
+            if draft < 0 or draft in self._eos_ids or not masks[-1][draft // 8] >> draft % 8 & 1:
                 break
             matcher.consume_token(draft)
-            taken += 1
-            masks[taken] = np.frombuffer(matcher.compute_bitmask(), np.int32, words)
-        if taken and self._rewinds:
-            matcher.rollback(taken)
+            masks.append(self._compute(matcher))
+        if len(masks) > 1 and self._rewinds:
+            matcher.rollback(len(masks) - 1)
+            _check(matcher)
+        self._latest = masks
+        if (early := self._tokens_due) > 0:
+            return [*map(self._without_stops, masks[:early]), *masks[early:]]
+        return masks
+
+    def _next_mask(self) -> bytes:
+        if self._next is None:
+            self._next = self._compute(self._matcher)
+        return self._next
+
+    def _compute(self, matcher: LLMatcher) -> bytes:
+        mask = matcher.compute_bitmask()
         _check(matcher)
-        for mask in masks[: max(min(self._tokens_due, taken + 1), 0)].view(np.uint32):
-            others = mask.copy()
-            for token in self._stop_ids:
-                others[token // 32] &= ~np.uint32(1 << token % 32)
-            if others.any():
-                mask[:] = others
+        for known in self._latest:
+            if known == mask:
+                return known
+        return mask
+
+    def _without_stops(self, mask: bytes) -> bytes:
+        others = bytearray(mask)
+        for token in self._stop_ids:
+            others[token // 8] &= ~(1 << token % 8)
+        return bytes(others) if np.frombuffer(others, np.int32).any() else mask
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -8,7 +8,7 @@ import torch
 from redline.models.decoder import Decoder
 from redline.parallel.transfer import KvTransfer
 from redline.spec.phases import Phases
-from redline.spec.step import Ints, Step, StepResult
+from redline.spec.step import Ints, Masks, Step, StepResult
 from redline.worker.config import WorkerConfig
 from redline.worker.copier import PageCopier
 from redline.worker.state import DeviceState
@@ -51,7 +51,7 @@ class Worker(ABC):
         """[DECODE spans, any width]: the drafts of the step that awaits masks, then UNDRAFTED."""
 
     @abstractmethod
-    def sample(self, masks: Ints) -> None:
+    def sample(self, masks: Masks) -> None:
         """Lets that step sample, with a mask for each of its masked reads."""
 
     @abstractmethod

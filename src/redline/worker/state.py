@@ -11,7 +11,7 @@ from redline.kernels.sampling_rows import ROW_WORDS, encode_row, needs_all_logit
 from redline.layers.attention.base import CacheMemory
 from redline.models.decoder import Decoder
 from redline.spec.sampling import mask_words
-from redline.spec.step import PAGE_TOKENS, Ints, Step
+from redline.spec.step import PAGE_TOKENS, Ints, Masks, Step
 from redline.worker.config import WorkerConfig
 from redline.worker.images import ImageState
 from redline.worker.inputs import READ_TILE
@@ -103,12 +103,14 @@ class DeviceState:
             flat, values = self._upload(np.stack([rows * self.pages.shape[1] + indices, pages]))
             self.tables.pages.view(-1)[flat] = values
 
-    def set_masks(self, tile: slice, reads: Ints, masks: Ints) -> None:
+    def set_masks(self, tile: slice, reads: Ints, masks: Masks) -> None:
         """Uploads the masks of those `reads` that are in the tile to be sampled. `reads` ascend."""
         first, stop = np.searchsorted(reads, (tile.start, tile.stop))
         if first < stop:
-            in_tile = (reads[first:stop] - tile.start).astype(np.int32)
-            self.masks[self._upload(in_tile)] = self._upload(masks[first:stop])
+            used, numbers = np.unique(masks.numbers[first:stop], return_inverse=True)
+            columns = np.stack([reads[first:stop] - tile.start, numbers], dtype=np.int32)
+            in_tile, sources = self._upload(columns)
+            self.masks[in_tile] = self._upload(masks.distinct[used])[sources]
 
     def snapshot_tables(self, step: Step) -> list[tuple[int, int, int]]:
         """For each snapshot: its row, the tokens before it, and its index in `state_tables`."""

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import numpy as np
 import pytest
 
 import redline
@@ -111,17 +112,17 @@ def engine(tiny_model):
 def test_a_slow_grammar_stalls_no_other_request(engine, monkeypatch, stuck_at):
     asked = {"regex": f"[a-z]{{{8 + stuck_at}}}", "sampling_seed": 1}
     expected = engine.generate("a", asked | {"regex": f"({asked['regex']})"})["text"]
-    stuck, freed, calls, prepare = threading.Event(), threading.Event(), [], Matcher.prepare
+    stuck, freed, calls, compute = threading.Event(), threading.Event(), [], Matcher._compute
 
-    def slow(matcher):
+    def slow(matcher, inner):
         on_a_thread = threading.current_thread().name != "redline-core"
         calls.extend([matcher] * on_a_thread)
         if on_a_thread and len(calls) == stuck_at:
             stuck.set()
             assert freed.wait(PATIENCE)
-        return prepare(matcher)
+        return compute(matcher, inner)
 
-    monkeypatch.setattr(Matcher, "prepare", slow)
+    monkeypatch.setattr(Matcher, "_compute", slow)
     monkeypatch.setattr(structured_output, "_SECONDS_PER_MASK", -1)  # every mask counts as slow
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(engine.generate, "a", asked)
@@ -157,6 +158,20 @@ def test_waiting_requests_share_one_compiled_grammar_which_outlives_them(engine,
         replies = engine.generate(["a", "b"], asked)
         assert all(re.fullmatch(asked["regex"], reply["text"]) for reply in replies)
     assert (len(compiled), len(copies)) == (1, 64)
+
+
+def test_a_step_carries_each_mask_once_however_many_reads_have_it(engine, monkeypatch):
+    steps, build = [], structured_output.GrammarMasks.masks
+
+    def recorded(*given):
+        steps.append(build(*given))
+        return steps[-1]
+
+    monkeypatch.setattr(structured_output.GrammarMasks, "masks", recorded)
+    replies = engine.generate("a", {"regex": "[a-z]{9}", "n": 4})
+    assert all(reply["text"].isalpha() for reply in replies)
+    assert any(len(step.numbers) > len(step.distinct) for step in steps)
+    assert all(len(np.unique(step.distinct, axis=0)) == len(step.distinct) for step in steps)
 
 
 def test_callers_share_no_compiled_grammar_and_each_keeps_its_own(engine, monkeypatch):
@@ -218,7 +233,7 @@ def test_a_grammar_that_fails_ends_only_its_own_request(engine, monkeypatch):
         raise GrammarError("too complex")
 
     with monkeypatch.context() as patch, pytest.raises(RequestError, match="regex: too complex"):
-        patch.setattr(Matcher, "fill", fail)
+        patch.setattr(Matcher, "masks", fail)
         engine.generate("a", {"regex": "a"})
     assert engine.generate("a", {"guided_choice": ["yes"], "ignore_eos": True})["text"] == "yes"
     assert engine.flush_cache()

@@ -15,7 +15,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ from redline.scheduler.request import Request
 from redline.scheduler.scheduler import Scheduler
 from redline.spec.messages import StepOutputs, Submit
 from redline.spec.sampling import GrammarKey, mask_words
-from redline.spec.step import Ints
+from redline.spec.step import Ints, Masks
 from redline.text.matcher import GrammarError, Matcher, read_vocabulary
 from redline.text.tokenizer import Tokenizer
 
@@ -113,29 +112,28 @@ class _RequestGrammar:
             self.own = self.grammar.start.copy(self.min_tokens, self.stop_ids)
         return self.own
 
-    def measured(self, work: Callable[[], object], masks: int = 1) -> None:
+    def measured_masks(self, drafts: Sequence[int]) -> list[bytes]:
         start, touched = time.thread_time(), _touched_bytes()
         try:
-            work()
+            masks = self.matcher.masks(drafts)
         finally:
             self.nbytes += _touched_bytes() - touched
-            self.excess = time.thread_time() - start - _SECONDS_PER_MASK * masks
+            self.excess = time.thread_time() - start - _SECONDS_PER_MASK * (1 + len(drafts))
         debt = self.debt + self.excess
         self.paced = debt > (0 if self.paced else _OVERDRAFT_SECONDS)
         self.debt = min(max(debt, 0), _OVERDRAFT_SECONDS)
-
-    def fill(self, masks: Ints, drafts: list[int]) -> None:
-        self.matcher.fill(masks, drafts)
+        return masks
 
     def catch_up(self, tokens: Sequence[int]) -> None:
+        """Leaves the next mask ready in the matcher."""
         self.matcher.advance(tokens)
-        self.measured(self.matcher.prepare)
+        self.measured_masks(())
 
 
 class _Job(NamedTuple):
     request: int
     state: _RequestGrammar
-    masks: Ints
+    first_read: int
     drafts: list[int]
 
 
@@ -156,6 +154,7 @@ class GrammarMasks:
         """`fail` must end the request, and `forget` it."""
         self._vocabulary, self._scheduler = vocabulary, scheduler
         self._admit, self._fail = admit, fail
+        self._anything = b"\xff" * 4 * mask_words(vocabulary.size)  # the mask that allows all
         self.requests: dict[int, _RequestGrammar] = {}
         self._started: dict[int, _RequestGrammar] = {}  # those that have had a mask
         self._grammars: dict[GrammarKey, _Grammar] = {}
@@ -224,15 +223,13 @@ class GrammarMasks:
         for request in [request for request, work in self._slow_masks.items() if work.done()]:
             self._settle(request)
 
-    def masks(self, spans: Sequence[MaskedSpan], drafts: Ints) -> Ints:
+    def masks(self, spans: Sequence[MaskedSpan], drafts: Ints) -> Masks:
         """Returns a mask for each masked read of a step. All earlier steps must be committed.
 
-        The mask of a request that has ended or is suspended allows every token, and what is
-        sampled under it is dropped.
+        A read that follows a forbidden draft, or whose request has ended or is suspended, may
+        sample any token, which is then dropped.
         """
-        words = mask_words(self._vocabulary.size)
-        masks = np.full((sum(span.reads for span in spans), words), -1, np.int32)
-        jobs, first = [], 0
+        jobs, first, drafted = [], 0, drafts.tolist()
         for request, reads, span in spans:
             # It may have been preempted while it was paused, and be back already.
             if (work := self._slow_masks.get(request)) and work.done():
@@ -241,26 +238,33 @@ class GrammarMasks:
                 self._suspended[request] = self._scheduler.suspend(request)
             elif state := self.requests.get(request):
                 self._started[request] = state
-                tokens = drafts[span, : reads - 1].tolist() if reads > 1 else []
-                jobs.append(_Job(request, state, masks[first : first + reads], tokens))
+                jobs.append(
+                    _Job(request, state, first, drafted[span][: reads - 1] if reads > 1 else [])
+                )
             first += reads
         shares = min(len(jobs) // _SPANS_PER_THREAD, _MASK_THREADS)
         if shares > 1:
-            parts = self._foreground.map(_fill, [jobs[share::shares] for share in range(shares)])
-            unfilled = {request: fault for part in parts for request, fault in part.items()}
+            parts = self._foreground.map(_build, [jobs[share::shares] for share in range(shares)])
+            built = {request: outcome for part in parts for request, outcome in part.items()}
         else:
-            unfilled = _fill(jobs)
-        for request, state, _, _ in jobs:
-            if fault := unfilled.get(request):
-                self._fail(request, fault)
-            elif request in unfilled:
+            built = _build(jobs)
+        distinct, numbers = {self._anything: 0}, [0] * first
+        for request, state, first_read, _ in jobs:
+            if (outcome := built.get(request)) is None:
                 state.paced = True
                 self._suspended[request] = self._scheduler.suspend(request)
                 self._slow_masks[request] = self._background.submit(state.catch_up, ())
-            elif state.paced:
-                self._scheduler.pause(request)
+            elif isinstance(outcome, str):
+                self._fail(request, outcome)
+            else:
+                for read, mask in enumerate(outcome, first_read):
+                    numbers[read] = distinct.setdefault(mask, len(distinct))
+                if state.paced:
+                    self._scheduler.pause(request)
         self._limit_memory()
-        return masks
+        words = mask_words(self._vocabulary.size)
+        rows = np.stack([np.frombuffer(mask, np.int32, words) for mask in distinct])
+        return Masks(rows, np.array(numbers, np.int32))
 
     def advance(self, outputs: StepOutputs) -> None:
         """Moves each matcher past the tokens of a committed step."""
@@ -333,27 +337,26 @@ class GrammarMasks:
             self._fail(largest, "cannot be enforced: following it takes too much memory")
 
 
-def _fill(jobs: Sequence[_Job]) -> dict[int, str]:
-    """Returns the requests without a mask: each with its fault, or with none if it was put off.
+def _build(jobs: Sequence[_Job]) -> dict[int, list[bytes] | str]:
+    """Returns each request's masks, or its fault. A request that was put off is left out.
 
     A mask cannot be interrupted. But once one has been slow, the other requests with the same
     grammar are put off, since theirs are likely to be slow as well.
     """
-    unfilled, slow_grammars, stalled = {}, set(), 0.0
-    for request, state, masks, drafts in jobs:
+    built: dict[int, list[bytes] | str] = {}
+    slow_grammars, stalled = set(), 0.0
+    for request, state, _, drafts in jobs:
         suspect = state.grammar in slow_grammars or stalled > _MAX_STALL_SECONDS
         if suspect and not state.paced:  # a paced request's mask is ready
-            unfilled[request] = ""
             continue
         try:
-            state.measured(partial(state.fill, masks, drafts), len(masks))
+            built[request] = state.measured_masks(drafts)
         except Exception as error:
-            masks[:] = -1
-            unfilled[request] = _blame(error)
+            built[request] = _blame(error)
         if state.excess > _STALL_SECONDS:
             slow_grammars.add(state.grammar)
             stalled += state.excess
-    return unfilled
+    return built
 
 
 def _blame(error: BaseException) -> str:

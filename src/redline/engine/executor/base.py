@@ -6,7 +6,7 @@ from typing import Protocol
 from redline.engine.ipc.link import Watched
 from redline.spec.copies import CopyResults, PageCopy, TierContents
 from redline.spec.messages import Ready, StartProfile, StopProfile
-from redline.spec.step import Ints, Step, StepResult
+from redline.spec.step import Ints, Masks, Step, StepResult
 
 
 class ReplicaExecutor(Protocol):
@@ -18,7 +18,7 @@ class ReplicaExecutor(Protocol):
 
     def submit(self, steps: Sequence[Step]) -> None: ...
     def drafts(self, dp_rank: int) -> Ints | None: ...
-    def sample(self, dp_rank: int, masks: Ints) -> None: ...
+    def sample(self, dp_rank: int, masks: Masks) -> None: ...
     def collect(self) -> list[StepResult] | None: ...
 
 

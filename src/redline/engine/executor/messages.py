@@ -9,7 +9,7 @@ from redline.spec.copies import CopyResults, PageCopy, TierContents
 from redline.spec.messages import Failed, Profiled, ProfilerBusy, Ready, StartProfile, StopProfile
 from redline.spec.parallel import RankInfo
 from redline.spec.shape import ModelShape
-from redline.spec.step import Ints, Step, StepResult
+from redline.spec.step import Ints, Masks, Step, StepResult
 from redline.worker.config import TierConfig, WorkerConfig
 
 
@@ -104,7 +104,7 @@ class Drafts(msgspec.Struct, tag=True):
 
 
 class SampleWithMasks(msgspec.Struct, tag=True):
-    masks: Ints
+    masks: Masks
 
 
 class StepDone(msgspec.Struct, tag=True):

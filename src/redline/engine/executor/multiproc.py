@@ -44,7 +44,7 @@ from redline.spec.parallel import layout_of, ranks_of
 from redline.spec.settings.kinds import Address
 from redline.spec.settings.parallel import collective_library, ranks_here
 from redline.spec.settings.table import Settings
-from redline.spec.step import Ints, Step, StepResult
+from redline.spec.step import Ints, Masks, Step, StepResult
 
 _log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class MultiprocReplica:
         drafts, reporter.drafts = reporter.drafts, None
         return drafts
 
-    def sample(self, dp_rank: int, masks: Ints) -> None:
+    def sample(self, dp_rank: int, masks: Masks) -> None:
         encoded = encode(SampleWithMasks(masks))
         for worker in self._sampling[dp_rank]:
             worker.channel.send(encoded)

@@ -8,7 +8,7 @@ from redline.engine.ipc.link import Channel, Link
 from redline.spec.copies import CopyResults, PageCopy, TierContents
 from redline.spec.messages import Ready, StartProfile, StopProfile
 from redline.spec.settings.table import Settings
-from redline.spec.step import Ints, Step, StepResult
+from redline.spec.step import Ints, Masks, Step, StepResult
 from redline.worker.profiler import Profiler
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class UniProcExecutor:
     def drafts(self, dp_rank: int) -> Ints:
         return self._worker.drafts()
 
-    def sample(self, dp_rank: int, masks: Ints) -> None:
+    def sample(self, dp_rank: int, masks: Masks) -> None:
         self._worker.sample(masks)
 
     def collect(self) -> list[StepResult] | None:

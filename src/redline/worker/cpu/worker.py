@@ -11,7 +11,7 @@ from redline.kernels.batch import Batch, LogitsIndices
 from redline.kernels.sampling_rows import Samples
 from redline.models.decoder import Decoder
 from redline.spec.phases import Phases
-from redline.spec.step import Ints, SpanKind, Step, StepResult
+from redline.spec.step import Ints, Masks, SpanKind, Step, StepResult
 from redline.worker.base import Worker
 from redline.worker.config import WorkerConfig
 from redline.worker.cpu.speculation import Speculation, reads_kept
@@ -28,7 +28,7 @@ class CpuWorker(Worker):
         self._queue: deque[Step] = deque()
         # The oldest step with its drafts filled in, and the time when it began.
         self._drafted: tuple[Step, float] | None = None
-        self._masks: tuple[Ints, Ints] | None = None  # its masked reads, and their masks
+        self._masks: tuple[Ints, Masks] | None = None  # its masked reads, and their masks
         self._speculation = None
         self._accepted = np.zeros(len(state.pages), np.int32)
         if shape.drafts:
@@ -42,10 +42,11 @@ class CpuWorker(Worker):
         step, _ = self._begin()
         return step.known_drafts()
 
-    def sample(self, masks: Ints) -> None:
+    def sample(self, masks: Masks) -> None:
         planned, (step, _) = self._queue[0], self._begin()
         kept, reads = reads_kept(planned, step), planned.masked_reads
-        self._masks = (np.cumsum(kept, dtype=np.int32) - 1)[reads[kept[reads]]], masks[kept[reads]]
+        renumbered = np.cumsum(kept, dtype=np.int32) - 1
+        self._masks = renumbered[reads[kept[reads]]], masks.of(kept[reads])
 
     def is_collectable(self) -> bool:
         return True

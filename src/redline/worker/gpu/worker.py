@@ -20,7 +20,7 @@ from redline.kernels.sampling_rows import Samples
 from redline.models.decoder import Decoder
 from redline.spec.buckets import buckets
 from redline.spec.phases import Phases
-from redline.spec.step import MAX_DRAFTING_ROWS, SAMPLE, Ints, SpanKind, Step, StepResult
+from redline.spec.step import MAX_DRAFTING_ROWS, SAMPLE, Ints, Masks, SpanKind, Step, StepResult
 from redline.worker.base import Worker
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu.graphs import Bucketed, Pass, capture
@@ -57,7 +57,7 @@ class _Paused(NamedTuple):
 
     step: Step
     row_states: tuple[Tensor, torch.cuda.Event | None] | None  # an async copy with the drafts
-    finish: Callable[[tuple[Ints, Ints]], None]
+    finish: Callable[[tuple[Ints, Masks]], None]
 
 
 class GpuWorker(Worker):
@@ -179,7 +179,7 @@ class GpuWorker(Worker):
             arrived.synchronize()
         return read_drafts(copy.numpy(), step.rows[:count], step.lengths[:count])
 
-    def sample(self, masks: Ints) -> None:
+    def sample(self, masks: Masks) -> None:
         assert self._paused is not None
         paused, self._paused = self._paused, None
         paused.finish((paused.step.masked_reads, masks))
@@ -192,7 +192,7 @@ class GpuWorker(Worker):
         forward: Pass,
         began: torch.cuda.Event | None,
         draft_slots: Ints | None,
-        masks: tuple[Ints, Ints] | None,
+        masks: tuple[Ints, Masks] | None,
     ) -> None:
         """Queues all that follows the forward pass."""
         state, speculation = self._state, self._speculation
