@@ -36,7 +36,7 @@ import redline
 from benchmarks.harness import interface_cases as cases
 from benchmarks.harness.conversation import Json
 from benchmarks.harness.interface_cases import BASELINES, CASES, Case, Prompt, with_limit
-from benchmarks.harness.servers import REDLINE, serving
+from benchmarks.harness.servers import REDLINE, Server, started
 from benchmarks.harness.shapes import HYBRID, write_config
 from benchmarks.harness.simulated_server import SIMULATED, Pace, SimulatedWorker
 from benchmarks.harness.vocabulary import write_tokenizer
@@ -122,10 +122,10 @@ class HttpTarget:
             latest: deque[bytes] = deque(maxlen=_KEPT_READS)
             try:
                 writer.writelines((request, data))
-                started = False
+                has_token = False
                 while received := await reader.read(2**22):
                     latest.append(received)
-                    if started := started or _FIRST_TOKEN[route] in received:
+                    if has_token := has_token or _FIRST_TOKEN[route] in received:
                         arrived()
             finally:
                 writer.transport.abort()
@@ -174,14 +174,14 @@ async def time_case(target: Target, route: str, body: Json, streams: int, tokens
         if not cpu_at_first:
             cpu_at_first.extend(target.cpu_seconds())
 
-    async def run_beside(started: asyncio.Event) -> None:
-        await endless(started.set)
+    async def run_beside(decoding: asyncio.Event) -> None:
+        await endless(decoding.set)
         raise RuntimeError("a stream ended before the timed one")
 
     async with asyncio.TaskGroup() as group:
-        started = [asyncio.Event() for _ in range(streams - 1)]
-        others = [group.create_task(run_beside(each)) for each in started]
-        for each in started:
+        decoding = [asyncio.Event() for _ in range(streams - 1)]
+        others = [group.create_task(run_beside(each)) for each in decoding]
+        for each in decoding:
             await each.wait()
         sent = time.perf_counter()
         made = await timed(arrived)
@@ -313,7 +313,8 @@ def main() -> int:
         folder = Path(name)
         table = Table(options, write_model(folder, options))
         module = SIMULATED if options.simulated else REDLINE
-        with serving(module, folder, flags, tokenizer=True, variables=_PACE.variables) as client:
+        server = Server("Redline", module, flags, variables=_PACE.variables)
+        with started(server, folder, tokenizer=True) as client:
             table.run_server(client, chosen)
         if names := [name for name, case in chosen.items() if case.through == "engine"]:
             with open_engine(folder, options) as engine:

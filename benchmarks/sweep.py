@@ -29,9 +29,9 @@ from benchmarks.harness.servers import (
     started,
 )
 from benchmarks.harness.shapes import PREFILL, SMALL
+from benchmarks.harness.vocabulary import write_tokenizer
 from benchmarks.peers import sglang_setup
 from benchmarks.peers.installed import add_peer_options, wanted
-from benchmarks.streams import write_tokenizer
 from redline.spec.model_config import read_shape
 
 CONCURRENCY = 1, 10, 64, 256, 1024, 2048

@@ -97,7 +97,9 @@ def check_masked_draws(kernels, count, vocab):
     unadjusted = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
     samplings[::2] = [replace(each, logit_bias=(), **unadjusted) for each in samplings[::2]]
     rng = np.random.default_rng(vocab)
-    allowed = rng.random((count, -(-vocab // 32) * 32)) < rng.choice([0, 0.02, 0.5, 0.9], (count, 1))
+    allowed = rng.random((count, -(-vocab // 32) * 32)) < rng.choice(
+        [0, 0.02, 0.5, 0.9], (count, 1)
+    )
     allowed[:, vocab - 1] = True
     masks = cases.ints(kernels, np.packbits(allowed, 1, bitorder="little").view(np.int32))
     samplings = [
