@@ -29,6 +29,12 @@ _CHUNKED_ERROR = 0.02  # the chunked delta rule rounds half a dozen times
 _CACHE_TYPES = torch.bfloat16, torch.float8_e4m3fn
 
 
+def with_gates(qkv: Tensor, gates: Tensor) -> Tensor:
+    """Puts each query head's gate after it. `gates` is [tokens, heads, head size]."""
+    queries, rest = qkv.tensor_split([gates[0].numel()], 1)
+    return torch.cat([torch.stack([queries.view_as(gates), gates], 2).flatten(1), rest], 1)
+
+
 def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     tables, end, replayed = inputs.tables(5, sizes.context), sizes.context, sizes.batches[-2] // 2
     start = (end - 140) // 64 * 64
@@ -52,8 +58,7 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
         qkv = plain = inputs.normal(len(batch.rows), (heads + 2 * kv_heads) * dim)
         gates = inputs.normal(len(qkv), heads, dim)
         if gated:
-            paired = torch.stack([plain[:, : heads * dim].view_as(gates), gates], 2)
-            qkv = torch.cat([paired.flatten(1), plain[:, heads * dim :]], 1)
+            qkv = with_gates(plain, gates)
         theirs = cache._replace(keys=cache.keys.clone(), values=cache.values.clone())
         whole = kernels.gqa_attend(qkv, rotary, cache, scale, batch)
         queries = rope.rope_and_store(
@@ -123,8 +128,7 @@ def _check_delta_rule(
             lists = inputs.state_lists(states, drafts, generated, prompts, **more)  # noqa: B023
             return _delta_net(kernels, tokens, weights, lists)  # noqa: B023
 
-        # The request is replayed as after a preemption, beside another, with a snapshot into table
-        # 2.
+        # The request is replayed as after a preemption, beside another. Table 2 gets a snapshot.
         rolled = torch.cat([x[prompt:], x[:prompt], x[:1]])
         spans = [(0, prompt, total - prompt)], [(0, 0, prompt), (1, 0, 1)]
         whole = run(rolled, *spans, snapshots=[(0, 64, 2)])[:total].roll(prompt, 0)

@@ -28,6 +28,11 @@ _DELTA_LAYERS = 2  # in a request's state
 _CHUNK_FLOATS = 4096
 
 
+def settle(count: Tensor) -> None:
+    """Settles earlier writes, as a model's GEMM would. A plain launch waits for all before it."""
+    count.clone()
+
+
 class Inputs:
     """Makes tensors, weights and batches on one device. The same calls give the same values."""
 

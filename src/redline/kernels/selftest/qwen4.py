@@ -28,7 +28,8 @@ from redline.kernels.ops.gemm import reference as gemm
 from redline.kernels.ops.mla.reference import from_bytes
 from redline.kernels.ops.ngram import reference as ngram
 from redline.kernels.ops.rope import reference as rope
-from redline.kernels.selftest.inputs import Inputs, Span
+from redline.kernels.selftest.attention import with_gates
+from redline.kernels.selftest.inputs import Inputs, Span, settle
 from redline.kernels.selftest.results import (
     BF16_ERROR,
     E4M3_ERROR,
@@ -39,7 +40,7 @@ from redline.kernels.selftest.results import (
     same_bits,
     worst_error,
 )
-from redline.kernels.selftest.sparse import pick_error, settle
+from redline.kernels.selftest.sparse import pick_error
 from redline.spec.layers.cache import LayerCache, Pool, Ring, RowFormat, cache_layout
 from redline.spec.layers.ngram import row_width
 from redline.spec.step import PAGE_TOKENS
@@ -141,8 +142,7 @@ def check_block_index(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
         scores = (queries.view(end, -1, dim) @ cached.T).relu().sum(1)
         blocks = torch.arange(end + 1, device=inputs.device) // _BLOCK
         visible = torch.arange(len(keys), device=inputs.device) < blocks[1:, None]
-        valid = whole.clamp(-1, len(keys) - 1)
-        error = pick_error(valid, scores, visible) if torch.equal(valid, whole) else torch.inf
+        error = pick_error(whole, scores, visible)
         same = same_bits(torch.cat(pieces), whole)
         yield Result(f"block indexer, keys of {name}", error, 4 * BF16_ERROR, same)
 
@@ -185,8 +185,7 @@ def check_picked_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
         batch = _picked_batch(inputs, tables, (generated, [prompt]), budget, 3)
         plain = inputs.normal(len(batch.rows), (heads + 2 * kv_heads) * dim)
         gates = inputs.normal(len(plain), heads, dim)
-        paired = torch.stack([plain[:, : heads * dim].view_as(gates), gates], 2)
-        qkv = torch.cat([paired.flatten(1), plain[:, heads * dim :]], 1)
+        qkv = with_gates(plain, gates)
         numbers = torch.arange(end // _BLOCK, device=inputs.device)
         visible = numbers < (batch.positions[:, None] + 1) // _BLOCK
         best = (

@@ -15,7 +15,7 @@ from redline.kernels.ops.routing import reference as routing
 from redline.kernels.ops.sampling import gpu as sampler
 from redline.kernels.ops.sampling import reference as sampling
 from redline.kernels.sampling_rows import Samples, VocabShare, encode_row
-from redline.kernels.selftest.inputs import Inputs
+from redline.kernels.selftest.inputs import Inputs, settle
 from redline.kernels.selftest.results import (
     FP32_ERROR,
     Result,
@@ -86,7 +86,7 @@ def compare_candidates(
     order, tables = inputs.ints(range(count)), inputs.tables(count, 64)
     reads = LogitsIndices(inputs.ints([count]), order, order, order, torch.full_like(order, SAMPLE))
     step = 2.0, inputs.ints(np.stack([encode_row(each, 1) for each in requests])), reads
-    order.clone()  # a plain launch, after which the reads are complete
+    settle(order)
     candidates = []
     for rank in range(ranks):
         ids = Part(rank, ranks).covering(vocab)

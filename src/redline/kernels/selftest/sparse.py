@@ -22,7 +22,7 @@ from redline.kernels.ops.hyper_connections import reference as hyper_connections
 from redline.kernels.ops.indexer import reference as indexer
 from redline.kernels.ops.mla import reference as mla
 from redline.kernels.ops.routing import reference as routing
-from redline.kernels.selftest.inputs import Inputs, Span
+from redline.kernels.selftest.inputs import Inputs, Span, settle
 from redline.kernels.selftest.results import (
     BF16_ERROR,
     E4M3_ERROR,
@@ -54,11 +54,6 @@ class _Output(NamedTuple):
     rows: Tensor | None
     picks: Tensor | None
     mixed: Tensor
-
-
-def settle(count: Tensor) -> None:
-    """Settles earlier writes, as a model's GEMM would. A plain launch waits for all before it."""
-    count.clone()
 
 
 def _description(case: SparseCase) -> MlaSpec | CompressedSpec:
@@ -225,10 +220,8 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
         picks = numbers.where(numbers < visible[:, None], -1)
         if whole.picks is not None:
             scores = indexer.scores(x["index"], x["weights"], angles, pools[1], ratio)
-            # A wrong pick must fail the check. As an index out of range it would end the process.
-            valid = whole.picks.clamp(-1, len(numbers) - 1)
-            in_range = torch.equal(valid, whole.picks)
-            error, picks = pick_error(valid, scores, picks >= 0) if in_range else torch.inf, valid
+            error = pick_error(whole.picks, scores, picks >= 0)
+            picks = whole.picks.clamp(-1, len(numbers) - 1)
             alone = torch.cat([piece.picks for piece in pieces if piece.picks is not None])
             yield Result(f"indexer, {name}", error, 2 * BF16_ERROR, same_bits(alone, picks))
         if parts.window:
@@ -246,6 +239,8 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
 
 def pick_error(picks: Tensor, scores: Tensor, visible: Tensor) -> float:
     """How far the best unpicked entry is above the worst picked one, in standard deviations."""
+    if not torch.equal(picks, picks.clamp(-1, scores.shape[1] - 1)):
+        return torch.inf  # as an index, such a pick would end the process
     picked = mla.picked(picks, scores.shape[1])
     in_order = torch.equal(
         picks, picks.where(picks >= 0, 2**30).sort().values.where(picks >= 0, -1)

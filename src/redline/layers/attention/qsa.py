@@ -26,7 +26,7 @@ class QsaCache(NamedTuple):
 
 
 class Qsa(Gqa):
-    """The indexer's heads are rotated before `index_topk`, which so gets no rope of its own."""
+    """`index_blocks` rotates the indexer's heads, so `index_topk` is given no rotations."""
 
     groups_prefixes = False
 

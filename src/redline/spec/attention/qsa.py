@@ -1,14 +1,10 @@
 """Qwen sparse attention (QSA): GQA over the blocks of tokens that an indexer picks."""
 
-from statistics import fmean
-
 from redline.spec.attention.base import Costs, StepLoad
 from redline.spec.attention.gqa import GqaSpec
-from redline.spec.attention.sparse import IndexerSpec
+from redline.spec.attention.sparse import IndexerSpec, rows_in_step
 from redline.spec.layers.cache import ITEM_BYTES, LayerCache, Pool, Ring, RowFormat
 from redline.spec.layers.weights import LinearSpec, Weights, matrix
-
-_SAMPLED_TOKENS = 64  # a long span's cost is estimated from this many of its tokens
 
 
 class QsaSpec(GqaSpec, frozen=True, kw_only=True):
@@ -42,11 +38,9 @@ class QsaSpec(GqaSpec, frozen=True, kw_only=True):
 
     def costs(self, load: StepLoad) -> Costs:
         """At best, a request's tokens read only the keys that its last token reads."""
-        requests, tokens, context, dtype = load
+        requests, _, context, dtype = load
         blocks, keys = self._seen(context)
-        lengths = range(context, context - tokens, -max(tokens // _SAMPLED_TOKENS, 1))
-        seen = zip(*map(self._seen, lengths), strict=True)
-        scored, attended = (requests * tokens * fmean(counts) for counts in seen)
+        scored, attended = rows_in_step(load, self._seen)
         return {
             "indexer": (
                 requests * blocks * self._index_key(dtype).nbytes,

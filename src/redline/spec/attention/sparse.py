@@ -1,5 +1,6 @@
 """What MLA and compressed attention share: low-rank queries, and an indexer that picks rows."""
 
+from collections.abc import Callable
 from statistics import fmean
 from typing import ClassVar
 
@@ -20,6 +21,14 @@ class IndexerSpec(msgspec.Struct, frozen=True):
     dim: int
     top_k: int
     pool: int = 1  # in MLA, the tokens that share one key and are picked together
+
+
+def rows_in_step(load: StepLoad, rows_seen: Callable[[int], tuple[int, int]]) -> list[float]:
+    """Adds up both counts of `rows_seen` over a step's tokens. It takes a token's position + 1."""
+    requests, tokens, context, _ = load
+    lengths = range(context, context - tokens, -max(tokens // _SAMPLED_TOKENS, 1))
+    seen = zip(*map(rows_seen, lengths), strict=True)
+    return [requests * tokens * fmean(counts) for counts in seen]
 
 
 class SparseAttentionSpec(AttentionSpec, frozen=True, kw_only=True):
@@ -55,12 +64,10 @@ class SparseAttentionSpec(AttentionSpec, frozen=True, kw_only=True):
 
     def costs(self, load: StepLoad) -> Costs:
         """At best, a request's tokens read only the rows that its last token reads."""
-        requests, tokens, context, dtype = load
+        requests, _, context, dtype = load
         row, key, indexer = self.row_format(dtype), self.key_format(dtype), self.indexer
         keys, rows = self.rows_seen(context)
-        lengths = range(context, context - tokens, -max(tokens // _SAMPLED_TOKENS, 1))
-        seen = zip(*map(self.rows_seen, lengths), strict=True)
-        scored, attended = (requests * tokens * fmean(counts) for counts in seen)
+        scored, attended = rows_in_step(load, self.rows_seen)
         row_flops = 2 * self.own_heads * (row.width + self.value_width)
         return {
             "indexer": (requests * keys * key.nbytes, 2 * scored * indexer.heads * indexer.dim),
