@@ -5,6 +5,7 @@ import re
 import pytest
 
 from redline.spec.cost import memory
+from redline.spec.cost.cards import Ceilings
 from redline.spec.cost.floor import step_costs
 from redline.spec.errors import CheckpointError, SettingError
 from redline.spec.layers.weights import ModelWeights
@@ -69,6 +70,17 @@ def test_past_the_top_k_a_token_reads_its_picks_and_the_open_pool(read):
     costs = step_costs(shape, 1, 1, 100_003)
     assert costs["attention"].bytes == 11 * 2051 * 1024
     assert costs["indexer"].bytes == 11 * 25_000 * 256
+
+
+def test_projections_in_two_formats_each_have_their_own_rate(read):
+    def seconds(*kept):
+        fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+        modules = [f"model.language_model.layers.{n}.self_attn" for n in range(45) if n % 4 in kept]
+        shape = read(FLASH, quantization_config=fp8 | {"modules_to_not_convert": modules})
+        return step_costs(shape, 1, 8192, 8192)["projections"].seconds(Ceilings(1e15, 1e15, 2e15))
+
+    assert seconds() < seconds(3) < seconds(0, 1, 2) < seconds(0, 1, 2, 3)
+    assert seconds(3) + seconds(0, 1, 2) == pytest.approx(seconds() + seconds(0, 1, 2, 3))
 
 
 def test_the_nested_keys_of_the_delta_layers_win_over_the_flat_ones(read):

@@ -25,6 +25,12 @@ class Cost(NamedTuple):
         rate = ceilings.fp8_flops if self.fp8 else ceilings.bf16_flops
         return max(self.bytes / ceilings.bytes_per_s, self.flops / rate)
 
+    def plus(self, other: "Cost") -> "Cost":
+        """Beside bf16 FLOPs, FP8 ones count half, since FP8 is at most twice as fast."""
+        fp8 = self.fp8 and other.fp8
+        flops = sum(each.flops / (1 + (each.fp8 and not fp8)) for each in (self, other))
+        return Cost(self.bytes + other.bytes, flops, fp8)
+
 
 def gemm_cost(
     weight_format: WeightFormat, rows: int, k: int, tokens: float, matrices: float = 1
@@ -92,8 +98,8 @@ def _costs(
 
     def add(name: str, count: int, cost: Cost) -> None:
         if cost.bytes:
-            read, flops, _ = costs.get(name, (0, 0, False))
-            costs[name] = Cost(read + count * cost.bytes, flops + count * cost.flops, cost.fp8)
+            cost = Cost(count * cost.bytes, count * cost.flops, cost.fp8)
+            costs[name] = costs[name].plus(cost) if name in costs else cost
 
     for layer, count in layers.items():
         for name, cost in layer.attention.costs(load).items():
