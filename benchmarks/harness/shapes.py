@@ -187,9 +187,13 @@ _PEER_KEYS: dict[str, dict] = {
         },
     },
 }
-# Tensor parallelism divides these sizes among its ranks.
+# Tensor parallelism divides these sizes among its ranks, and gives each at least one KV head.
 _DIVIDED = (
     "num_attention_heads",
+    "num_key_value_heads",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "shared_expert_intermediate_size",
     "moe_intermediate_size",
     "intermediate_size",
     "linear_num_heads",
@@ -218,7 +222,7 @@ def write_config(
     """
     config = _COMMON | _MODELS[model] | (_PEER_KEYS.get(model, {}) if peer else {})
     layers = config["num_hidden_layers"] = layers or config["num_hidden_layers"]
-    config |= {key: config[key] // ranks for key in _DIVIDED if key in config}
+    config |= {key: max(1, config[key] // ranks) for key in _DIVIDED if key in config}
     small = ["mlp.gate"]
     if model in (HYBRID, QWEN_FLASH):
         kinds = 3 * ["linear_attention"] + ["full_attention"]
