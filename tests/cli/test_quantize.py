@@ -221,9 +221,8 @@ def test_impossible_requests_are_refused(source, tiny_model, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(
-    ("format", "limit"), [pytest.param("fp8", 0.05, marks=pytest.mark.slow), ("nvfp4", 0.5)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "limit"), [("fp8", 0.05), ("nvfp4", 0.5)])
 def test_real_smollm_keeps_its_predictions(smollm, tmp_path, format, limit):
     from tokenizers import Tokenizer
 

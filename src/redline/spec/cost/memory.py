@@ -15,7 +15,7 @@ GIB = 2**30
 # Copies to and from the host cache each pass through a buffer of this size on the device.
 STAGING_BYTES = 32 << 20
 
-_TENSOR_BYTES = {"projection": 4, "ids": 8}  # as stored, by role; the others are taken as bf16
+_TENSOR_BYTES = {"projection": 4, "ids": 8}  # by role; any other tensor counts as bf16
 _RUNTIME_BYTES = {"cuda": 3 * GIB // 4, "cpu": GIB // 2}  # on a GPU, the CUDA context and code
 _GRAPH_BYTES = {"cuda": 3 * GIB // 4, "cpu": 0}  # includes logits and attention's partials
 # These are estimates. NCCL takes the first once, and again for each process group. Over NVLink it

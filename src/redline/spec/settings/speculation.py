@@ -1,4 +1,4 @@
-"""Settles speculative decoding, which is on by default wherever it takes nothing from a request."""
+"""Settles speculative decoding, which is on by default unless it would lower a request's limits."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -32,7 +32,7 @@ class Default(NamedTuple):
 
     algorithm: Literal["NEXTN", "NGRAM"] | None
     reason: str
-    yields: bool = False  # a faster one was ruled out, which the log should say
+    is_fallback: bool = False  # a faster algorithm was ruled out, and the log says so
 
 
 def with_best_default(
@@ -42,9 +42,9 @@ def with_best_default(
 
     So a launch line that works without speculation also works with the default.
     """
-    if asked[_NAME] and not _why_unheeded(asked, shape):
+    if asked[_NAME] and not _why_ignored(asked, shape):
         return settle(Default(None, ""))
-    why_not, yields = _NO_HEAD, False
+    why_not, is_fallback = _NO_HEAD, False
     if shape.draft and (asked["nnodes"] > 1 or asked["disaggregation_mode"] != "null"):
         why_not = "the MTP head may not fit on every side, so give NEXTN to all of them to use it"
     elif shape.draft and shape.draft.dspark:
@@ -53,10 +53,10 @@ def with_best_default(
         found = _unless_costly(asked, settle, Default("NEXTN", ""), _SIZES)
         if not isinstance(found, str):
             return found
-        why_not, yields = f"with the MTP head, {found}", True
-    # The halves of a pair are given different sizes, and must still agree on speculation.
+        why_not, is_fallback = f"with the MTP head, {found}", True
+    # A prefill and a decode server may have different sizes, but must agree on speculation.
     kept = _SIZES if asked["disaggregation_mode"] == "null" else ()
-    found = _unless_costly(asked, settle, Default("NGRAM", why_not, yields), kept)
+    found = _unless_costly(asked, settle, Default("NGRAM", why_not, is_fallback), kept)
     return settle(Default(None, f"with drafts, {found}", True)) if isinstance(found, str) else found
 
 
@@ -83,7 +83,7 @@ def _unless_costly(
     return settled
 
 
-def _why_unheeded(pending: PendingSettings, shape: ModelShape) -> str | None:
+def _why_ignored(pending: PendingSettings, shape: ModelShape) -> str | None:
     if pending[_NAME] in DRAFT_MODELS:
         return "no second model can be loaded"
     return _NO_HEAD if pending[_NAME] == "NEXTN" and not shape.draft else None
@@ -92,12 +92,12 @@ def _why_unheeded(pending: PendingSettings, shape: ModelShape) -> str | None:
 def settle_speculation(
     pending: PendingSettings, shape: ModelShape, default: Default, size_of: SizeOf
 ) -> ModelShape:
-    unheeded = _why_unheeded(pending, shape)
-    is_default = unheeded or not pending[_NAME]
+    why_ignored = _why_ignored(pending, shape)
+    is_default = why_ignored or not pending[_NAME]
     if pending["oea_baseline"]:
         default = Default(None, "with --oea-baseline, drafts would change a step's experts")
     algorithm = default.algorithm if is_default else pending[_NAME]
-    reasons = [unheeded, default.reason]
+    reasons = [why_ignored, default.reason]
     if algorithm == "NEXTN":
         # Ranks can share a rounded head only in whole blocks of scales.
         divides = layout_of(pending).attention_ranks == 1 or not shape.vocab % _FP8_ROWS
@@ -107,14 +107,14 @@ def settle_speculation(
     if algorithm not in (None, "NONE") and pending["load_format"] == "dummy":
         reasons.append("random weights say nothing about its gain, so benchmark them with NONE")
     reason = "; ".join(dict.fromkeys(filter(None, reasons)))
-    if unheeded:
+    if why_ignored:
         pending.fix(_NAME, algorithm, reason)
     elif algorithm == "NONE":
         pending.restate(_NAME, None, "NONE turns it off")
     elif not is_default:
         pending.remark(_NAME, reason)
     else:
-        pending.restate(_NAME, algorithm, reason, "limited" if default.yields else "derived")
+        pending.restate(_NAME, algorithm, reason, "limited" if default.is_fallback else "derived")
 
     if pending[_NAME] is None:
         pending.fix(_STEPS, 0, "speculation is off")
