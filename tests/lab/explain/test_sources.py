@@ -248,6 +248,7 @@ def test_our_server_its_log_and_its_plan_agree(configs, result, saved):
         sampling = {"max_new_tokens": 9, "ignore_eos": True}
         server.http.post("/generate", json={"input_ids": [1, 2], "sampling_params": sampling})
         live = result("explain", server.url)["settings"]
+        assert result("diff", server.url, saved(server.log))["asked"] == []
     server.wait()
     log, plan = saved(server.log), result("plan", *flags)
     for name in "max_total_tokens", "max_running_requests", "context_length", "page_size":

@@ -112,6 +112,8 @@ def _compare(name: str, a: Setting, b: Setting, alike: bool) -> Iterator[Change]
     unsettled = any(one.value in (None, "auto") and one.source == "default" for one in (a, b))
     role: Role
     if _same(a.value, b.value):
+        if setting_role(name) == INCIDENTAL:  # such as the port that `--port 0` has picked
+            return
         # A log cannot show whether the user gave a value that equals the default.
         if not asked or "unknown" in sources or not (alike or sources & {"limited", "ignored"}):
             return
