@@ -209,7 +209,9 @@ def vllm_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Serv
     host = host_gigabytes(options, sizes) * GB
     limits = f"""--max-model-len {_context(sizes)} --max-num-seqs {_running(options)}
         --max-num-batched-tokens {PREFILL} {vllm_setup.prefix_cache_flags(host)}"""
-    if not start.whole_card:  # it would fail to start with more bytes than it has room for
+    if start.whole_card:  # it would fail to start with more bytes than it has room for
+        limits += " --gpu-memory-utilization 0.97"
+    else:
         limits += f" --kv-cache-memory-bytes {start.device_tokens * sizes.token_bytes}"
     # Its opt-in ReplaySSM refuses to start with the host's cache.
     server = vllm_setup.best_server(options, limits, *_graphs(_running(options)), plain=host > 0)

@@ -66,6 +66,8 @@ def best_server(
     flags += shlex.split(options.vllm_flags)
     python = options.vllm_python
     lacks = ["its opt-in Rust front end"]
+    if options.weights == "nvfp4" and "marlin" not in flags:
+        lacks.append("a trial of Marlin's experts, which it ranks below Humming's on Hopper")
     lacks += [
         f"{kernels}, since {package} is not installed"
         for package, kernels in _KERNELS.items()
