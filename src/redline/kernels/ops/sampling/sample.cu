@@ -16,16 +16,18 @@
 
 constexpr int THREADS = 1024, NOT_FINITE = -1;
 
-// A row of logits, padded to a multiple of four. A thread owns every THREADS-th run of four.
-struct Logits {
+// A row of logits, padded to a multiple of four. A thread owns every THREADS-th run of four. With
+// MASKED, `visit` skips the tokens that the mask forbids.
+template <bool MASKED>
+struct LogitsRow {
   const float* values;
   int vocab;
   float factor;
-  const u32* mask = nullptr;  // `visit` skips the tokens that it forbids
+  const u32* mask;
 
   DEVICE float at(int id) const { return load_fresh(values + id) * factor; }
   DEVICE u32 allowed_from(int id) const {
-    return mask ? load_fresh(mask + id / 32) >> id % 32 : ~0u;
+    return MASKED ? load_fresh(mask + id / 32) >> id % 32 : ~0u;
   }
   DEVICE bool allows(int id) const { return allowed_from(id) & 1; }
 
@@ -55,6 +57,8 @@ struct Logits {
   }
 };
 
+using Logits = LogitsRow<false>;
+
 // One read's results from segment_stats.cu.
 struct Summaries {
   const Summary* first;
@@ -82,7 +86,8 @@ struct Summaries {
 
 // `best` is the best allowed token. `is_summarized` says that `summaries` are of these logits, and
 // have the same best token.
-DEVICE int sample_token(const Logits& logits, Ranked best, const Row& row, int position,
+template <bool MASKED>
+DEVICE int sample_token(const LogitsRow<MASKED>& logits, Ranked best, const Row& row, int position,
                         const Summaries& summaries, bool is_summarized) {
   if (row.greedy()) return best.id;
   const Noise noise(row, position);
@@ -98,7 +103,7 @@ DEVICE int sample_token(const Logits& logits, Ranked best, const Row& row, int p
     if (is_summarized && min_p == 0.f) {
       for (int i = threadIdx.x; i < summaries.count; i += THREADS) {
         const int id = load_fresh(&summaries[i].winner);
-        enter({summaries.logit(logits, id), id});
+        enter({summaries.logit({logits.values, logits.vocab, logits.factor}, id), id});
       }
     } else {
       logits.visit(enter);
@@ -121,9 +126,9 @@ DEVICE int sample_token(const Logits& logits, Ranked best, const Row& row, int p
   }
 }
 
-// Writes the logits to `scratch` with the row's penalties, biases and bans applied.
+// Writes the logits to `scratch` with the row's penalties, biases, bans and any mask applied.
 DEVICE void adjust(float* scratch, const Logits& logits, const Row& row, int position, bool banned,
-                   const int* pages, const int* history) {
+                   const int* pages, const int* history, const u32* mask) {
   int* counts = (int*)scratch;
   for (int id = threadIdx.x; id < logits.vocab; id += THREADS) counts[id] = 0;
   __syncthreads();
@@ -137,7 +142,8 @@ DEVICE void adjust(float* scratch, const Logits& logits, const Row& row, int pos
       r.value = r.value > 0.f ? r.value / row.repetition_penalty : r.value * row.repetition_penalty;
       r.value -= fmaf(count, row.frequency_penalty, row.presence_penalty);
     }
-    scratch[r.id] = fminf(r.value, 3e38f);
+    const bool allowed = !mask || (load_fresh(mask + r.id / 32) >> r.id % 32 & 1);
+    scratch[r.id] = allowed ? fminf(r.value, 3e38f) : minus_infinity();
   });
   __syncthreads();
   for (int i = threadIdx.x; i < row.bias_count; i += THREADS)
@@ -210,19 +216,24 @@ sample(const float* all_logits, const Summary* all_summaries, float* all_scratch
   if (target < 0) {
     const bool banned = row.stop_count && position - row.prompt_length < row.min_new_tokens;
     const u32* mask = masks && row.masked ? masks + read * divide_up(vocab, 32) : nullptr;
-    Logits logits = {raw.values, vocab, factor, mask};
-    bool is_summarized = logits.allows(best.id);
     if (banned || row.bias_count || row.repetition_penalty != 1.f ||
         row.frequency_penalty != 0.f || row.presence_penalty != 0.f) {
       float* scratch = all_scratch + (size_t)read * pitch;
       adjust(scratch, raw, row, position, banned, page_table + (size_t)row_index * pages_per_row,
-             history);
-      logits = {scratch, vocab, 1.f, mask}, is_summarized = false;
+             history, mask);
+      const Logits adjusted = {scratch, vocab, 1.f};
+      const Ranked top = block_first<THREADS>(adjusted.first());
+      token = sample_token(adjusted, top, row, position, summaries, false);
+    } else if (mask) {
+      const LogitsRow<true> allowed = {raw.values, vocab, factor, mask};
+      const bool keeps_best = allowed.allows(best.id);
+      const Ranked top = keeps_best ? best : block_first<THREADS>(allowed.first());
+      // No grammar's mask is empty, but the search would never end with one.
+      if (top.id == NO_TOKEN) token = 0;
+      else token = sample_token(allowed, top, row, position, summaries, keeps_best);
+    } else {
+      token = sample_token(raw, best, row, position, summaries, true);
     }
-    const Ranked top = is_summarized ? best : block_first<THREADS>(logits.first());
-    // No grammar's mask is empty, but the search would never end with one.
-    if (top.id == NO_TOKEN) token = 0;
-    else token = sample_token(logits, top, row, position, summaries, is_summarized);
   }
   if (threadIdx.x == 0) {
     tokens[read] = token;
