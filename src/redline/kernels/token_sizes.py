@@ -25,9 +25,15 @@ def group_size(tokens: int, choices: int, experts: int, card: Card) -> int:
     return 144 if card.has_wgmma else 96
 
 
-def generated_group_size(card: Card) -> int:
-    """The same for generated tokens where prompt tokens are in FP8; see group_kinds.cuh.
+def largest_prompt_group(card: Card) -> int:
+    """The most prompt tokens that fp8_gemm.cu multiplies at once.
 
-    It lets shared memory hold four stages on Hopper, and two on SM120.
+    Shared memory then holds four stages on Hopper, and two on SM120.
     """
-    return 64 if card.has_wgmma else 48
+    return 128 if card.has_wgmma else 96
+
+
+def generated_group_size(tokens: int, choices: int, experts: int, card: Card) -> int:
+    """`group_size` where prompt tokens are in FP8. Their own groups are twice as large."""
+    mean = nominal_tokens(tokens) * choices / experts
+    return 16 if mean <= 16 else 32 if mean <= 32 else largest_prompt_group(card) // 2

@@ -1,6 +1,7 @@
 """Checks the GEMMs that multiply prompt tokens in FP8."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -115,8 +116,9 @@ def _across_kinds(
     every = torch.arange(tokens, device=inputs.device)
     prompts, generated = (run(inputs.ints(n), every) for n in ([tokens, 0, tokens], [tokens]))
     same = []
-    for size in sizes.batches:
-        start, end = size // 5, size - size // 3
+    # An expert's generated tokens share a pass with its prompt tokens only if they are few.
+    for size, rarity in itertools.product(sizes.batches, (1, 8)):
+        start, end = size // (5 * rarity), size - size // (3 * rarity)
         padded = torch.cat([every[-size:], every[: size // 8]])
         wanted = generated[-size:].clone()
         wanted[start:end] = prompts[-size:][start:end]

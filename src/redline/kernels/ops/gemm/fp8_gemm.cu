@@ -22,11 +22,11 @@
 #endif
 
 constexpr int LOADERS = 2;
-constexpr int LEAD = ROUTED ? 4 : 2;  // the next item is claimed so many stages before the end
-constexpr bool SHIFT_REGISTERS = (WGMMA || IS_SM12) && WARPS == 8;
+constexpr int LEAD = ROUTED ? 3 : 2;  // the next item is claimed so many stages before the end
+// Small tiles keep few registers, so that the short kernels around them fit on the same SM.
+constexpr bool SHIFT_REGISTERS = (WGMMA || IS_SM12) && WARPS == 8 && TILES * GROUP > 64;
 static_assert(!QUANTIZES || (OUTPUT == GATED && BLOCK_TILES * 8 == SCALE_COLUMNS),
               "no whole group");
-static_assert(!ROUTED || DEPTH == 1, "joined tokens need the lines of one block");
 
 // A dense GEMM's tokens are three ranges: replayed, prompt and decoded. Each is cut into groups.
 struct Ranges {
@@ -55,8 +55,9 @@ struct Ranges {
 // Where the tokens of the block's newest item are, as offsets of their rows in 16-byte chunks.
 struct Sources {
   u32 prompts[GROUP], generated[TOKENS];
-  // The loaders arrive here once they have read the offsets and are near the item's end.
-  u64 wants_next;
+  // The loaders wait for `found`. They arrive at `wants_next` once they have read the offsets and
+  // are near the item's end.
+  u64 found, wants_next;
 
   template <int COUNT>
   static DEVICE void find_rows(u32* rows, const Problem& p, const Item& item, int tokens) {
@@ -89,7 +90,8 @@ struct Sources {
 // up, which would empty the ring if a loader made them.
 DEVICE void schedule(const Problem& p, Queue& queue, Sources& sources, int capacity) {
   int phase = 0;
-  auto await_loaders = [&](const Item&, auto claim_next) {
+  auto serve_loaders = [&](const Item& item, auto claim_next) {
+    sources.find(p, item, capacity), warp_arrive(&sources.found);
     barrier_wait(&sources.wants_next, phase), phase ^= 1;
     claim_next();
   };
@@ -101,36 +103,43 @@ DEVICE void schedule(const Problem& p, Queue& queue, Sources& sources, int capac
       Item item = next.of_expert(p);
       item.is_prompt = item.expert & PROMPT_GROUP, item.joined = item.expert / JOINED_TOKEN;
       item.expert %= PROMPT_GROUP;
-      return sources.find(p, item, capacity), item;
+      return item;
     };
-    queue.deal(p, next.field(4) * p.row_blocks(), look_up, item_at, await_loaders);
+    queue.deal(p, next.field(4) * p.row_blocks(), look_up, item_at, serve_loaders);
   } else {
     const Ranges ranges = {load_fresh(p.count), load_fresh(p.count + 1), load_fresh(p.count + 2)};
-    auto item_at = [&](int i) {
-      const Item item = ranges.item(p, i);
-      return sources.find(p, item, 0), item;
-    };
-    queue.deal(p, ranges.groups() * p.row_blocks(), [](int) {}, item_at, await_loaders);
+    auto item_at = [&](int i) { return ranges.item(p, i); };
+    queue.deal(p, ranges.groups() * p.row_blocks(), [](int) {}, item_at, serve_loaders);
   }
 }
 
 DEVICE void load_weights(const Problem& p, const TensorMap& map, Queue& queue, Ring ring,
                          u8* stages, Scales* scales, bool keep_in_l2) {
-  const u64 policy = keep_in_l2 ? normal_policy() : streaming_policy();
   const int lane = threadIdx.x % 32, blocks = p.k * p.k_splits / SCALE_COLUMNS;
   queue.consume([&](const Item& item) {
     const int first = item.expert * p.tiles + item.tile, skipped = item.k_split * p.k;
     const u32* scale = p.scales + (size_t)(first + lane % BLOCK_TILES) * blocks +
                        skipped / SCALE_COLUMNS + lane / BLOCK_TILES;
+    // An expert's weights are seldom needed again unless this group is full.
+    const bool is_full = item.tokens == (item.is_prompt ? GROUP : TOKENS);
+    const u64 policy = (ROUTED ? is_full : keep_in_l2) ? normal_policy() : streaming_policy();
+    const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
+    const u8* strip = p.weights + (size_t)(first + lane) * (p.k / 32 * PIECE_BYTES);
     const bool has_scale =
-        FORMAT == FP8 && lane < DEPTH * BLOCK_TILES && item.tile + lane % BLOCK_TILES < p.tiles;
+        FORMAT == FP8 && lane < DEPTH * BLOCK_TILES && lane % BLOCK_TILES < tiles;
     for (int column = 0; column < p.k; column += BLOCK_K, scale += DEPTH, ring.advance()) {
       ring.wait_empty();
-      if (elect_one()) {
-        barrier_expect(ring.full(), PIECES * SLAB_BYTES);
+      u8* to = stages + ring.stage * STAGE_BYTES + X_BYTES;
+      if constexpr (ROUTED) {
+        if (lane == 0) barrier_expect(ring.full(), tiles * TILE_PITCH);
+        __syncwarp();
+        if (lane < tiles) copy_bulk(to + lane * TILE_PITCH, strip, TILE_PITCH, ring.full(), policy);
+        strip += TILE_PITCH;
+      } else if (elect_one()) {
+        barrier_expect(ring.full(), PIECES * PIECE_PITCH);
 #pragma unroll
         for (int piece = 0; piece < PIECES; piece++)
-          copy_box(stages + ring.stage * STAGE_BYTES + X_BYTES + piece * SLAB_BYTES, &map,
+          copy_box(to + piece * PIECE_PITCH, &map,
                    ((skipped + column) / 32 + piece) * (PIECE_BYTES / 4), first, ring.full(),
                    policy);
       }
@@ -154,7 +163,8 @@ struct Lines {
     for (int i = 0; i < COUNT / 8; i++) offsets[i] = sources[8 * i + thread / 8];
   }
 
-  // Copies the next 128 bytes of each token.
+  // Copies the next 128 bytes of each token. The last token fills up a step of STEP times eight
+  // lines, since a condition for each line would double the time.
   DEVICE void copy(u8* to) {
 #pragma unroll
     for (int i = 0; i < COUNT / 8; i++) {
@@ -166,7 +176,7 @@ struct Lines {
   }
 };
 
-// The copy engine's views of the weights, and of a dense GEMM's tokens.
+// The copy engine's views of a dense GEMM's operands.
 struct Maps {
   TensorMap weights, prompts, generated;
 };
@@ -177,9 +187,11 @@ DEVICE void load_tokens(const Problem& p, const u8* quantized, const Maps& maps,
                         int thread) {
   constexpr int THREADS = LOADERS * 32, SCALE_PASSES = (GROUP + THREADS - 1) / THREADS;
   const int steps = p.k / BLOCK_K, own_chunk = swizzled<GROUP>(thread / 8, thread % 8);
+  int phase = 0;
   queue.consume([&](const Item& item) {
+    barrier_wait(&sources.found, phase), phase ^= 1;
     const int prompts = prompts_of(item, capacity).tokens, generated = generated_in(item);
-    const int width = generated <= JOINED_GENERATED ? joined_width(generated) : TOKENS;
+    const int width = generated <= MOST_JOINED ? joined_width(generated) : TOKENS;
     Lines<GROUP, 2> prompt_lines(quantized, sources.prompts, prompts, thread);
     Lines<TOKENS, 1> generated_lines(p.x, sources.generated, generated, thread);
     // A quantized row has all of a token's slices, and then their scales.
@@ -204,7 +216,7 @@ DEVICE void load_tokens(const Problem& p, const u8* quantized, const Maps& maps,
           generated_lines.copy(to + own_chunk + (first_generated_line(width) + slab * width) * 128);
       } else if (warp_index() == WARPS + 2 && elect_one()) {
         const int column = skipped + step * BLOCK_K;
-        barrier_expect(ring.full(), X_BYTES);
+        barrier_expect(ring.full(), generated ? X_BYTES : DEPTH * capacity * 128);
 #pragma unroll
         for (int i = 0; i < 2 * DEPTH; i++)
           if (generated)
@@ -225,18 +237,20 @@ DEVICE void load_tokens(const Problem& p, const u8* quantized, const Maps& maps,
 }
 
 // `x` has the generated tokens' rows and `quantized` the prompt tokens'; they may be one tensor. A
-// dense GEMM's `count` has the prompt tokens' range. The experts' `capacity` is that of route.cu.
-// The other arguments are those of `Problem`.
+// dense GEMM's `count` has the prompt tokens' range. The experts' `capacity` is that of route.cu,
+// and a dense GEMM's is the rows in a box of prompt tokens. The other arguments are those of
+// `Problem`.
 KERNEL((WARPS + 2 + LOADERS) * 32, 1)
-fp8_gemm(GRID_CONSTANT Maps maps, const u32* weight_scales, const u16* x, const u8* quantized,
-         void* y, const int* count, const uint4* groups, const int* slots, u32* item_counter,
-         int tiles, int k, int choices, int slices, int capacity, int keep_in_l2, float limit) {
+fp8_gemm(GRID_CONSTANT Maps maps, const u8* weights, const u32* weight_scales, const u16* x,
+         const u8* quantized, void* y, const int* count, const uint4* groups, const int* slots,
+         u32* item_counter, int tiles, int k, int choices, int slices, int capacity, int keep_in_l2,
+         float limit) {
   DYNAMIC_SHARED(stages);
   if (ROUTED)
     slices = 1;
   else
     groups = nullptr;
-  const Problem p = {nullptr,      weight_scales, x, y,       count,  groups, slots, nullptr,
+  const Problem p = {weights,      weight_scales, x, y,       count,  groups, slots, nullptr,
                      item_counter, tiles,         k, choices, slices, slices, k,     limit};
   Scales* scales = (Scales*)(stages + STAGES * STAGE_BYTES);
   Magnitudes& magnitudes = *(Magnitudes*)(scales + STAGES);
@@ -244,7 +258,7 @@ fp8_gemm(GRID_CONSTANT Maps maps, const u32* weight_scales, const u16* x, const 
   Queue& queue = *(Queue*)(ring.barriers + 2 * STAGES);
   Sources& sources = *(Sources*)(&queue + 1);
   const int warp = warp_index();
-  if (threadIdx.x == 0) barrier_init(&sources.wants_next, LOADERS);
+  if (threadIdx.x == 0) barrier_init(&sources.found, 1), barrier_init(&sources.wants_next, LOADERS);
   Ring(queue.barriers, QUEUED).prepare(1, WARPS + 1 + LOADERS);
   ring.init(1 + 32 + !ROUTED + LOADERS * 32, WARPS);
 
@@ -267,14 +281,14 @@ fp8_gemm(GRID_CONSTANT Maps maps, const u32* weight_scales, const u16* x, const 
       return Stage{stages + ring.stage * STAGE_BYTES, scales + ring.stage, warp};
     };
     queue.consume([&](const Item& item) {
-      constexpr int JOINED = ROUTED ? JOINED_GENERATED : 0;
-      if constexpr (TOKENS > JOINED)
-        if (generated_in(item) > JOINED)
-          return multiply<JOINED + TOKEN_STEP>(p, item, warp, ring, nullptr, stage_of);
+      if constexpr (TOKENS > MOST_JOINED)
+        if (generated_in(item) > MOST_JOINED)
+          return multiply<MOST_JOINED + TOKEN_STEP>(p, item, warp, ring, nullptr, stage_of);
+      const Item prompts = prompts_of(item, capacity);
 #if WGMMA && GROUP == 128
-      if (item.tokens > FEW_TOKENS) return multiply_many(p, item, warp, ring, stage_of);
+      if (prompts.tokens > FEW_TOKENS) return multiply_many(p, item, prompts, warp, ring, stage_of);
 #endif
-      multiply_few<16>(p, item, prompts_of(item, capacity), warp, ring, magnitudes, stage_of);
+      multiply_few<16>(p, item, prompts, warp, ring, magnitudes, stage_of);
     });
   }
 }

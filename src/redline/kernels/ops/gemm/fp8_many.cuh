@@ -1,7 +1,7 @@
 // On Hopper, computes an item of up to 128 prompt tokens. They are the tensor cores' A operand, so
 // a warp has 16 of them, and a lane needs the scales of only two.
 #pragma once
-#include "fp8_stage.cuh"
+#include "fp8_joined.cuh"
 #include "token_rows.cuh"
 
 static_assert(WARPS == 8 && DEPTH == 1, "no such item");
@@ -13,58 +13,66 @@ DEVICE float token_scale(const Stage& stage, int second) {
 // What a lane needs of a stage's scales. They are read a stage early, because the assembler would
 // put the wait for a later read between two wgmmas.
 struct LaneScales {
-  // In a dense layer, the matrix may change at every pair of tiles.
-  static constexpr int WORDS = FORMAT == FP8 && OUTPUT != GATED && !ROUTED ? 4 : 1;
+  // So many tiles share their scales. In a dense layer, the matrix may change at every pair.
+  static constexpr int SPAN = OUTPUT == GATED ? BLOCK_TILES : ROUTED ? 8 : 2;
   float tokens[2];
-  u32 tiles[TILES][WORDS];
+  u32 tiles[BLOCK_TILES / SPAN];
 
   DEVICE LaneScales(const Stage& stage) : tokens{token_scale(stage, 0), token_scale(stage, 1)} {
 #pragma unroll
-    for (int i = 0; i < TILES * WORDS; i++)
-      tiles[i / WORDS][i % WORDS] = stage.scales->tiles[0][i / WORDS * 8 + i % WORDS * 2];
+    for (int i = 0; i < BLOCK_TILES / SPAN; i++) tiles[i] = stage.scales->tiles[0][i * SPAN];
   }
+
+  DEVICE u32 of_tile(int tile) const { return tiles[tile / SPAN]; }
 };
 
-// Adds a stage's products with 128 rows of weights to `sums`. While one warp group scales its
-// products, the other has the tensor cores. `meanwhile` runs during the wgmmas, and `after` as soon
-// as they have read the stage.
-template <int HALF, typename Meanwhile, typename After>
+DEVICE u64 token_descriptor(const Stage& stage) {
+  return wgmma_descriptor<GROUP>(stage.x + stage.warp / 4 * 64 * 128);
+}
+
+DEVICE u64 weight_descriptor(const Stage& stage) {
+  return unswizzled_descriptor(stage.piece_of(0, 0), ROUTED ? TILE_PITCH : PIECE_BYTES / 2);
+}
+
+// Adds a stage's products with 128 rows of weights to `sums`: with eight tiles, or with one half of
+// an expert's sixteen. While one warp group scales its products, the other has the tensor cores.
+// `meanwhile` runs during the wgmmas, and `after` as soon as they have read the stage.
+template <int PASS, typename Meanwhile, typename After>
 DEVICE void add_products(float* sums, u64 x, u64 weights, const LaneScales& scales,
                          Meanwhile meanwhile, After after) {
+  constexpr int FIRST = ROUTED ? PASS * PIECE_BYTES / 2 : PASS * 8 * PIECE_BYTES;
   float products[64];
   wgmma_begin();
 #pragma unroll
   for (int piece = 0; piece < PIECES; piece++)
-    wgmma_e4m3<128>(products, x + 2 * piece,
-                    weights + (piece * SLAB_BYTES + HALF * 8 * PIECE_BYTES) / 16, piece);
+    wgmma_e4m3<128>(products, x + 2 * piece, weights + (FIRST + piece * PIECE_PITCH) / 16, piece);
   wgmma_commit();
 
-  // Gate and up have a scale each, in the two halves of a word.
-  constexpr bool HALVES = FORMAT == FP8 && OUTPUT == GATED;
-  constexpr int KINDS = HALVES ? 2 : LaneScales::WORDS;
-  float factors[KINDS][2];
+  // Each eight rows have a factor for each of the lane's tokens. Most of them are the same, and the
+  // compiler keeps only the distinct ones.
+  auto tile_of = [](int eight) { return ROUTED ? eight : PASS * 8 + eight / 2; };
+  auto half_of = [](int eight) { return ROUTED ? PASS : eight % 2; };
+  float factors[16][2];
 #pragma unroll
-  for (int i = 0; i < 2 * KINDS; i++)
-    factors[i / 2][i % 2] = weight_scale(scales.tiles[HALF][HALVES ? 0 : i / 2], HALVES && i / 2) *
-                            scales.tokens[i % 2];
-  pin_all<2 * KINDS>(factors[0]);
+  for (int i = 0; i < 32; i++)
+    factors[i / 2][i % 2] =
+        weight_scale(scales.of_tile(tile_of(i / 2)), half_of(i / 2)) * scales.tokens[i % 2];
   meanwhile();
   wgmma_wait<0>();
   pin_all<64>(products);
   after();
 #pragma unroll
   for (int i = 0; i < 64; i++) {
-    const int kind = KINDS == 1 ? 0 : HALVES ? i / 4 % 2 : i / 16;
-    sums[HALF * 64 + i] = fmaf(products[i], factors[kind][i / 2 % 2], sums[HALF * 64 + i]);
+    float& sum = sums[8 * tile_of(i / 4) + 4 * half_of(i / 4) + i % 4];
+    sum = fmaf(products[i], factors[i / 4][i / 2 % 2], sum);
+    pin(sum);  // the next wgmma must not start early, in registers of its own
   }
-  pin_all<64>(sums + HALF * 64);  // the next wgmma must not start early, in registers of its own
 }
 
 template <typename StageOf>
 DEVICE void accumulate_many(float* sums, int k, Ring& ring, StageOf stage_of) {
   const Stage first = stage_of();
-  const u64 first_x = wgmma_descriptor<GROUP>(first.x + first.warp / 4 * X_BYTES / 2),
-            first_weights = unswizzled_descriptor(first.piece_of(0, 0), PIECE_BYTES / 2);
+  const u64 first_x = token_descriptor(first), first_weights = weight_descriptor(first);
   u32 x_low = first_x, weights_low = first_weights;  // only the descriptors' low words change
   ring.wait_full();
   LaneScales coming(first);
@@ -107,15 +115,27 @@ DEVICE void write_quantized(u8* row, const float* sums, int second, const Proble
   if (row && lane % 4 == 0) ((float*)(row + p.tiles * 8))[tile / BLOCK_TILES] = scale;
 }
 
+// `item` has the prompt tokens of `whole`.
 template <typename StageOf>
-DEVICE void multiply_many(const Problem& p, const Item& item, int warp, Ring& ring,
-                          StageOf stage_of) {
+DEVICE void multiply_many(const Problem& p, const Item& whole, const Item& item, int warp,
+                          Ring& ring, StageOf stage_of) {
   // Rows that come from memory are requested now. The others need no register meanwhile.
   constexpr bool SCATTERS = ROUTED && OUTPUT != GATED;
   const int lane = threadIdx.x % 32;
   int row = SCATTERS ? output_row(p, item, warp * 16) : 0;
   float sums[8 * BLOCK_TILES] = {};
-  accumulate_many(sums, p.k, ring, stage_of);
+  if (!ROUTED || whole.is_prompt) {
+    accumulate_many(sums, p.k, ring, stage_of);
+  } else if constexpr (ROUTED) {
+    multiply_joined<most_joined(GROUP, GROUP)>(
+        p, whole, warp, ring, stage_of, [&](const Stage& stage) {
+          const LaneScales scales(stage);
+          const u64 x = token_descriptor(stage), weights = weight_descriptor(stage);
+          add_products<0>(sums, x, weights, scales, [] {}, [] {});
+          add_products<1>(sums, x, weights, scales, [] {}, [] {});
+          return 0;
+        });
+  }
   if constexpr (FORMAT == FP8_CHANNEL) {
 #pragma unroll
     for (int tile = 0; tile < BLOCK_TILES; tile++) {

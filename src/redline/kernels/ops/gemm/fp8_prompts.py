@@ -11,11 +11,10 @@ from redline.kernels.ops.gemm import activations
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import QUEUE_BYTES, GemmShape
 from redline.kernels.ops.routing.gpu import Groups
-from redline.kernels.token_sizes import generated_group_size
+from redline.kernels.token_sizes import largest_prompt_group
 
-_MAGNITUDES_BYTES = 3072  # sizeof(Magnitudes) in fp8_few.cuh
 _MAX_STAGES = 16
-_JOINED = 64  # with up to this many tokens on average, an expert usually has one group
+_MAGNITUDES_BYTES = 3072  # at least sizeof(Magnitudes) in fp8_few.cuh
 
 
 class Fp8Tile(NamedTuple):
@@ -30,18 +29,18 @@ class Fp8Tile(NamedTuple):
     def rows(self) -> int:
         return self.warps * self.tiles * 16
 
-    @property
-    def stage_bytes(self) -> int:
+    def stage_bytes(self, routed: bool) -> int:
         """A stage has the tokens, the weights, the scales of both, and two barriers."""
-        return self.depth * ((self.group + self.rows) * 128 + 4 * self.group + self.rows // 4) + 16
+        lines = self.group + 32 * (routed and self.group != 96)  # `lines_for` in group_kinds.cuh
+        return self.depth * ((lines + self.rows) * 128 + 4 * self.group + self.rows // 4) + 16
 
 
 def dense_tile(gemm: GemmShape, card: Card) -> Fp8Tile:
-    """The smallest tile that gives an SM at most one item."""
-    largest = 2 * generated_group_size(card)
-    for tile in Fp8Tile(4, 1, 32, 2), Fp8Tile(4, 1, 64, 2), Fp8Tile(8, 1, largest):
-        items = -(-gemm.tokens // tile.group) * -(-gemm.rows // tile.rows)
-        if items <= card.sm_count and gemm.k % (128 * tile.depth) == 0:
+    """The smallest tile that gives an SM at most one item, or else the largest."""
+    largest = max(32, min(largest_prompt_group(card), gemm.tokens))
+    for warps, group in (4, 32), (4, min(64, largest)), (8, largest):
+        tile = Fp8Tile(warps, 1, group, 2 if group <= 64 and gemm.k % 256 == 0 else 1)
+        if -(-gemm.tokens // group) * -(-gemm.rows // tile.rows) <= card.sm_count:
             return tile
     return Fp8Tile(8, 2, largest)
 
@@ -56,7 +55,7 @@ class Fp8Prompts:
         self._newest_input: Tensor | None = None
 
     def dense(self, gemm: GemmShape, x: Tensor, weights: Tiled, count: Tensor, y: Tensor) -> None:
-        self._newest_input = None
+        self._newest_input = None  # so that the next one can have its memory
         self._newest_input = quantized = activations.quantized(self._runtime, x, count)
         tile = dense_tile(gemm, self._runtime.card)
         self._launch(gemm, tile, x, quantized, weights, y, count, None)
@@ -84,12 +83,11 @@ class Fp8Prompts:
         count: Tensor,
         lists: tuple[Tensor, Tensor] | None,
     ) -> None:
-        card, strips = self._runtime.card, weights.pieces.flatten(0, 1).flatten(1)
-        quantizes = lists is not None and weights.gated
-        sources_bytes = 6 * tile.group + 8  # sizeof(Sources) in fp8_gemm.cu
+        card, routed = self._runtime.card, lists is not None
+        quantizes, stage_bytes = routed and weights.gated, tile.stage_bytes(routed)
+        sources_bytes = 6 * tile.group + 16  # sizeof(Sources) in fp8_gemm.cu
         beside_ring = quantizes * _MAGNITUDES_BYTES + QUEUE_BYTES + sources_bytes
-        stages = min(_MAX_STAGES, (card.shared_bytes - beside_ring) // tile.stage_bytes)
-        keep_in_l2 = gemm.tokens * gemm.choices > (_JOINED * gemm.experts or tile.group)
+        stages = min(_MAX_STAGES, (card.shared_bytes - beside_ring) // stage_bytes)
         build = kernel(
             "ops/gemm/fp8_gemm.cu",
             (tile.warps + 4) * 32,
@@ -101,19 +99,22 @@ class Fp8Prompts:
             GROUP=tile.group,
             DEPTH=tile.depth,
             STAGES=stages,
-            ROUTED=lists is not None,
+            ROUTED=routed,
             QUANTIZES=quantizes,
         )
+        strips = weights.pieces.flatten(0, 1).flatten(1)
+        box_tokens = min(tile.group, len(x))  # a box that reaches past the last row is slow
         maps = (
             TensorMap.of(strips, tile.rows // 16, PIECE_BYTES[weights.format]),
-            TensorMap.of(quantized, tile.group, 128, swizzled=True),
+            TensorMap.of(quantized, box_tokens, 128, swizzled=True),
             TensorMap.of(x, tile.group // 2, 128, swizzled=True),
         )
+        capacity, keep_in_l2 = lists[1].shape[1] if lists else box_tokens, gemm.tokens > tile.group
         self._runtime.launch(
             build,
             card.sm_count,
-            *(maps, weights.scales, x, quantized, y, count, *(lists or (None, None))),
-            *(next(self._counters), weights.tiles, gemm.k, gemm.choices, weights.k // gemm.k),
-            *(lists[1].shape[1] if lists else 0, keep_in_l2, float(weights.limit or 0)),
-            shared=stages * tile.stage_bytes + beside_ring,
+            *(maps, weights.pieces, weights.scales, x, quantized, y, count),
+            *(*(lists or (None, None)), next(self._counters), weights.tiles, gemm.k, gemm.choices),
+            *(weights.k // gemm.k, capacity, keep_in_l2, float(weights.limit or 0)),
+            shared=stages * stage_bytes + beside_ring,
         )

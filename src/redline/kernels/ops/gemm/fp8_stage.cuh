@@ -10,8 +10,16 @@ constexpr int TOKENS = GROUP / 2, TOKEN_STEP = 16;  // of generated tokens
 #define DRAINS (TILES == 2)
 #include "multiply.cuh"
 
-constexpr int LINES_BYTES = GROUP * 128, X_BYTES = DEPTH * LINES_BYTES;
-constexpr int SLAB_BYTES = BLOCK_TILES * PIECE_BYTES, STAGE_BYTES = X_BYTES + PIECES * SLAB_BYTES;
+constexpr int LINES = ROUTED ? lines_for(GROUP) : GROUP,
+              MOST_JOINED = ROUTED ? most_joined(0, GROUP) : 0;
+constexpr int LINES_BYTES = LINES * 128, X_BYTES = DEPTH * LINES_BYTES;
+constexpr int STAGE_BYTES = X_BYTES + BLOCK_TILES * PIECES * PIECE_BYTES;
+// Experts' weights lie as [tile, piece], as in memory, which streams them faster. A wgmma's rows
+// must be evenly spaced, so it takes the same half of each tile. Dense weights lie as [piece,
+// tile].
+constexpr int TILE_PITCH = (ROUTED ? PIECES : 1) * PIECE_BYTES;
+constexpr int PIECE_PITCH = (ROUTED ? 1 : BLOCK_TILES) * PIECE_BYTES;
+static_assert(!ROUTED || (TILES == 2 && DEPTH == 1), "no such tile for experts");
 
 struct Scales {
   float tokens[DEPTH][GROUP];
@@ -25,19 +33,18 @@ DEVICE float weight_scale(u32 both, bool bottom) {
   return (OUTPUT == GATED && bottom ? high_bf16(both) : low_bf16(both)) * 0x1p-120f;
 }
 
-// Generated tokens lie in slabs of 64 columns, which end with the stage's lines. A slab has `width`
-// lines.
-DEVICE int first_generated_line(int width) { return GROUP - 2 * width; }
+// Generated tokens lie in slabs of 64 columns and `width` lines. Those that prompt tokens can join
+// have the last lines.
+DEVICE int first_generated_line(int width) { return width <= MOST_JOINED ? LINES - 2 * width : 0; }
 
-// One warp's view of a stage. Prompt tokens lie as [block, token], and the weights follow them as
-// [piece, tile].
+// One warp's view of a stage. Prompt tokens lie as [block, token], and the weights follow them.
 struct Stage {
   const u8* x;
   const Scales* scales;
   int warp;
 
   DEVICE const u8* piece_of(int tile, int piece) const {
-    return x + X_BYTES + piece * SLAB_BYTES + tile * PIECE_BYTES;
+    return x + X_BYTES + piece * PIECE_PITCH + tile * TILE_PITCH;
   }
 
   // These two are for generated tokens, as in gemm.cu.

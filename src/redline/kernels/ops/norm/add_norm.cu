@@ -17,8 +17,8 @@ add_norm(float* residual, BlockOutput branch, const float* weight, const int* co
   pdl_release();
   const size_t token = blockIdx.x;
   const bool real = token < load_fresh(count);
-  const bool is_prompt =
-      QUANTIZES && token >= load_fresh(count + 1) && token < load_fresh(count + 2);
+  const int prompt_start = QUANTIZES ? load_fresh(count + 1) : 0;
+  const int prompt_end = QUANTIZES ? load_fresh(count + 2) : 0;
   float v[PASSES][8], w[PASSES][8];
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
@@ -59,6 +59,7 @@ add_norm(float* residual, BlockOutput branch, const float* weight, const int* co
     for (int i = 0; i < 8; i++) v[pass][i] = v[pass][i] * scale * w[pass][i];
     const uint4 chunk = pack_bf16x8(v[pass]);
     *(uint4*)(y + token * HIDDEN + column) = chunk;
-    if (is_prompt) store_group<16>(quantized + token * 2 * HIDDEN, HIDDEN, column / 8, &chunk);
+    if (token >= prompt_start && token < prompt_end)
+      store_group<16>(quantized + token * 2 * HIDDEN, HIDDEN, column / 8, &chunk);
   }
 }

@@ -133,7 +133,8 @@ class Router:
         size = group_size(tokens, choices, experts, self._runtime.card)
         kinds, unfilled = None, experts  # each expert has at most one unfilled group of a kind
         if has_prompt_range(count):
-            size, kinds, unfilled = generated_group_size(self._runtime.card), count, 2 * experts
+            size = generated_group_size(tokens, choices, experts, self._runtime.card)
+            kinds, unfilled = count, 2 * experts
         if size == 1 and not needs_lists:
             return Groups(ids, weights, size, count, None)
         most_groups = min(ids.numel(), unfilled + ids.numel() // size)

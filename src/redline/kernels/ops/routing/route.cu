@@ -40,7 +40,8 @@ DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int prompts
   constexpr int USED_WARPS = (EXPERTS + 31) / 32;
   __shared__ int warp_groups[USED_WARPS], warp_rows[USED_WARPS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, needed = divide_up(tokens, size);
-  const int prompt_size = KINDS ? 2 * size : 1, rest = prompts % prompt_size;
+  const int prompt_size = KINDS ? 2 * size : 1;
+  const int rest = prompts ? (prompts - 1) % prompt_size + 1 : 0;
   const int joined = can_join(rest, tokens, prompt_size) ? rest : 0;
   int group = needed + divide_up(prompts - joined, prompt_size), row = tokens + prompts;
   if (warp < USED_WARPS) {
