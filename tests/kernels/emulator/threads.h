@@ -102,6 +102,7 @@ inline int atomicAdd(int* p, int v) { return (*p += v) - v; }
 inline int atomicMax(int* p, int v) { return std::exchange(*p, max(*p, v)); }
 inline u32 atomicInc(u32* p, u32 last) { return std::exchange(*p, *p >= last ? 0 : *p + 1); }
 inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
+inline int __clz(u32 v) { return v ? __builtin_clz(v) : 32; }
 inline u32 __funnelshift_r(u32 low, u32 high, int n) { return ((u64)high << 32 | low) >> n; }
 
 inline float __uint_as_float(u32 v) { return __builtin_bit_cast(float, v); }

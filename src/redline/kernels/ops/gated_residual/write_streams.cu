@@ -6,6 +6,7 @@
 //   OWN      1 spreads a small step over more SMs; it changes no bit
 //   NORM     0 only adds
 #include "block_output.cuh"
+#include "sectors.cuh"
 
 constexpr int WARPS = (HIDDEN + 255) / 256, THREADS = WARPS * 32, SHARES = STREAMS / OWN;
 
@@ -16,35 +17,36 @@ write_streams(float* streams, BlockOutput branch, const float* weights, const fl
   pdl_release();
   const size_t token = blockIdx.x / SHARES;
   if (token >= load_fresh(count)) return blockIdx.x ? void() : pdl_wait();
-  const bool real = threadIdx.x * 8 < HIDDEN;
-  const int column = real ? threadIdx.x * 8 : 0, lane = threadIdx.x % 32;
+  const bool real = HIDDEN % 256 == 0 || threadIdx.x * 8 < HIDDEN;
+  const int column = real ? threadIdx.x * 8 : threadIdx.x % 2 * 8, lane = threadIdx.x % 32;
   const size_t first = (size_t)blockIdx.x * OWN * HIDDEN + column;
   float v[OWN][8] = {}, gains[OWN][8], weight[OWN];
   gain += blockIdx.x % SHARES * OWN * HIDDEN + column;
-  if (NORM && OWN == 1) load_floats<8>(gains[0], gain);
+  if (NORM && OWN == 1) load_interleaved(gains[0], gain);
   if (!PARTS) pdl_wait();
 #pragma unroll
   for (int s = 0; s < OWN; s++) {
-    if (real) load_floats<8>(v[s], streams + first + s * HIDDEN);
+    if (real) load_interleaved(v[s], streams + first + s * HIDDEN);
     if (PARTS) weight[s] = load_fresh(weights + (size_t)blockIdx.x * OWN + s);
   }
   pdl_wait();
 
-  if (PARTS && real) {
-    float output[8];
-    branch.sum(output, token, column);
+  if (PARTS) {
+    float output[8] = {};
+    if (real) branch.sum(output, token, column);
+    swap_halves<8>(output);
 #pragma unroll
     for (int s = 0; s < OWN; s++) {
 #pragma unroll
       for (int i = 0; i < 8; i++) v[s][i] = fmaf(weight[s], output[i], v[s][i]);
-      store_floats<8>(streams + first + s * HIDDEN, v[s]);
+      if (real) store_interleaved(streams + first + s * HIDDEN, v[s]);
     }
   }
   if (!NORM) return;
 
   // Several streams' gains are loaded only now, so that two blocks fit an SM's registers.
 #pragma unroll
-  for (int s = 0; OWN > 1 && s < OWN; s++) load_floats<8>(gains[s], gain + s * HIDDEN);
+  for (int s = 0; OWN > 1 && s < OWN; s++) load_interleaved(gains[s], gain + s * HIDDEN);
 #pragma unroll
   for (int s = 0; s < OWN; s++) {
     float squares = 0.f;
@@ -60,6 +62,8 @@ write_streams(float* streams, BlockOutput branch, const float* weights, const fl
     const float scale = rsqrtf(fmaf(squares, 1.f / HIDDEN, eps));
 #pragma unroll
     for (int i = 0; i < 8; i++) v[s][i] = v[s][i] * scale * gains[s][i];
-    if (real) *(uint4*)(normed + first + s * HIDDEN) = pack_bf16x8(v[s]);
+    uint4 packed = pack_bf16x8(v[s]);
+    swap_halves<4>(&packed.x);
+    if (real) *(uint4*)(normed + first + s * HIDDEN) = packed;
   }
 }
