@@ -214,7 +214,9 @@ class CpuKernels:
         weights = _joined(routing.weights.numpy(), np.ones((len(x), 1), np.float32))
         return BlockOutput(rows.flatten(0, 1), weights)
 
-    def moe_single_token(self, x: Tensor, layer: MoeWeights, count: Tensor) -> BlockOutput | None:
+    def moe_single_token(
+        self, x: Tensor, layer: MoeWeights, count: Tensor, batch: Batch | None = None
+    ) -> BlockOutput | None:
         return None
 
     def gate_streams(

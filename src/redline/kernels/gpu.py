@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
-from redline.kernels.batch import BlockOutput
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.formats import Matrix
 from redline.kernels.interface import Operation
@@ -112,8 +112,10 @@ class GpuKernels:
         logits = self.gemms.dense(x, weights, count, True, slices)
         return logits.unflatten(0, (-1, slices)).transpose(1, 2)
 
-    def moe_single_token(self, x: Tensor, layer: MoeWeights, count: Tensor) -> BlockOutput | None:
-        return self.single_token_moe(x, layer, _router_slices(layer.router), count)
+    def moe_single_token(
+        self, x: Tensor, layer: MoeWeights, count: Tensor, batch: Batch | None = None
+    ) -> BlockOutput | None:
+        return self.single_token_moe(x, layer, _router_slices(layer.router), count, batch)
 
     def hc_norm(
         self, streams: Tensor, hidden: int, gain: Tensor, eps: float, count: Tensor

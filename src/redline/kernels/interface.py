@@ -204,10 +204,13 @@ class Kernels(Protocol):
         The two launches before it must be a GEMM that read `x`, and then the routing.
         """
 
-    def moe_single_token(self, x: Tensor, layer: MoeWeights, count: Tensor) -> BlockOutput | None:
+    def moe_single_token(
+        self, x: Tensor, layer: MoeWeights, count: Tensor, batch: Batch | None = None
+    ) -> BlockOutput | None:
         """A whole MoE layer in one launch, or None where that is impossible or no faster.
 
-        The bits are those of `router_logits`, `route` and the experts, called one by one.
+        The bits are those of `router_logits`, `route` and the experts, called one by one. Only hash
+        routing needs the `batch`.
         """
 
     # GQA and gated delta net

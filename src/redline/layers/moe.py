@@ -41,7 +41,7 @@ class Moe:
 
     def __call__(self, x: Tensor, batch: Batch) -> BlockOutput:
         kernels, spec, count = self._kernels, self._spec, batch.count
-        if self._fused and (output := kernels.moe_single_token(x, self._fused, count)):
+        if self._fused and (output := kernels.moe_single_token(x, self._fused, count, batch)):
             return output
         if len(self._router.packs) == 1:
             logits = kernels.router_logits(x, self._router.packs[0], count)

@@ -12,6 +12,8 @@ from redline.kernels.selftest.results import same_bits
 from tests.kernels.gpu_kernels import REAL, open_kernels
 
 EMULATED_SMS = 13  # six blocks for each of two experts, and one block without an expert
+# One rank's hidden size, experts' width, experts and choices. In DeepSeek every SM has an expert.
+GLM, GLM_FLASH, DEEPSEEK = (6144, 256, 256, 8), (4096, 512, 288, 8), (4096, 512, 256, 6)
 
 
 @pytest.fixture(scope="module", params=["emulated", *REAL])
@@ -82,25 +84,33 @@ def test_a_width_of_an_odd_number_of_128s_gives_the_same_bits(gpu, form):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("limit", "shared_form", "sizes", "small_sizes"),
+    ("scoring", "limit", "forms", "sizes", "small_sizes"),
     [
-        (None, "nvfp4", (6144, 256, 256, 8), (2048, 256, 5, 2)),  # GLM-5, of eight
-        (0.5, "bf16", (4096, 512, 288, 8), (512, 256, 33, 2)),  # GLM-5.3-Flash, of four
-        (0.5, "fp8", (4096, 512, 256, 6), (512, 256, 5, 2)),  # every SM has an expert
+        ("sigmoid", None, ("nvfp4", "nvfp4"), GLM, (2048, 256, 5, 2)),
+        ("sigmoid", 0.5, ("nvfp4", "bf16"), GLM_FLASH, (512, 256, 33, 2)),
+        ("sqrtsoftplus", 0.5, ("mxfp4", "fp8"), DEEPSEEK, (512, 256, 5, 2)),
+        ("hash", 0.5, ("nvfp4", "fp8"), DEEPSEEK, (512, 256, 5, 2)),
+        # With a single expert, an emulated block has so few tiles that its warps take turns.
+        ("sigmoid", None, ("nvfp4", "nvfp4"), GLM, (2560, 256, 5, 1)),
+        ("sqrtsoftplus", 0.5, ("fp8", "fp8"), DEEPSEEK, (2048, 256, 5, 1)),
     ],
 )
-def test_a_sigmoid_router_gives_the_same_bits(gpu, limit, shared_form, sizes, small_sizes):
+def test_a_scored_router_gives_the_same_bits(gpu, scoring, limit, forms, sizes, small_sizes):
     inputs, sizes = Inputs(gpu.device), sizes if gpu.device.type == "cuda" else small_sizes
     hidden, _, experts, k = sizes
-    layer = random_layer(gpu, inputs, *sizes, "nvfp4", shared_form)
+    layer = random_layer(gpu, inputs, *sizes, *forms)
     routed, shared = ((dataclasses.replace(up, limit=limit), down) for up, down in layer[1:3])
     router = gpu.pack([inputs.matrix("bf16", experts, hidden)])
-    scored = ScoredRouter(k, "sigmoid", True, 2.5, inputs.normal(experts).float() / 8)
-    layer = MoeWeights(router, routed, shared, k, True, scored)
     batch = inputs.batch(inputs.tables(1, 1), [(0, 0, 1)], [])
-    for x in inputs.normal(2, hidden).split(1):
+    scored = ScoredRouter(k, scoring, True, 2.5, inputs.normal(experts).float() / 8)
+    if scoring == "hash":
+        table = inputs.normal(9, experts).topk(k).indices.int()
+        scored = ScoredRouter(k, "sqrtsoftplus", True, 2.5, None, table)
+    layer = MoeWeights(router, routed, shared, k, True, scored)
+    for token, x in enumerate(inputs.normal(2, hidden).split(1)):
+        batch.tables.history.fill_(7 + token)
         routing = gpu.route_scored(gpu.router_logits(x, router, batch.count), scored, batch)
         many = gpu.shared_experts(x, *routed, routing, SharedExpert(*shared, None), batch.count)
-        outputs = gpu.moe_single_token(x, layer, batch.count), many
+        outputs = gpu.moe_single_token(x, layer, batch.count, batch), many
         actual, expected = (gpu.sum_block_output(each, batch.count) for each in outputs)
         assert expected.float().abs().mean() > 0 and same_bits(actual, expected)

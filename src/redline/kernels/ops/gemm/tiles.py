@@ -23,7 +23,7 @@ _EVEN_SHAPES = (3, 1), (5, 1), (6, 1), (9, 1), (10, 1), (12, 1), (3, 2), (5, 2),
 _EVEN_TOKENS, _EVEN_SHARE = 32, 0.9
 # The default shape for experts in a small step, by the bytes of a piece. 4-bit formats take (4, 2).
 _EXPERT_SHAPES = {1024: (4, 1), 512: (8, 1)}
-_HOPPER_PACE = 2300
+HOPPER_PACE = 2300  # the bytes that an H200 reads in a clock cycle
 LARGE_BYTES = 12_000_000  # a matrix above this is too large to wait in shared memory
 _MIN_PACE, _MAX_PACE, _MAX_SEND = 100, 2**16, 256
 _BLOCK_KS = 64, 128, 256, 512
@@ -239,7 +239,7 @@ def _small_dense_tile(gemm: GemmShape, card: Card) -> Tile | None:
     tile = next((each for each in tiles.values() if _items(each, gemm) <= card.sm_count), tiles[4])
     # A large matrix needs a whole SM's ring to cover the memory's latency.
     large = gemm.rows * gemm.k * PIECE_BYTES[gemm.format] // 512 > LARGE_BYTES
-    tile = tile._replace(pace=_HOPPER_PACE, send=0) if large else tile
+    tile = tile._replace(pace=HOPPER_PACE, send=0) if large else tile
     filled = (
         each
         for turns in ((4, 1) if gemm.format != "bf16" and gemm.k >= 2048 else (1,))

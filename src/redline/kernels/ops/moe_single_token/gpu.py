@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import BlockOutput
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Card, Runtime, Struct
 from redline.kernels.layer_weights import MoeWeights
 from redline.kernels.ops.gemm.l2_prefetch import PrefetchOrder
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
-from redline.kernels.ops.gemm.tiles import PrefetchPart
+from redline.kernels.ops.gemm.tiles import HOPPER_PACE, PrefetchPart, cycles_per_kib
 from redline.kernels.ops.routing.gpu import Rule
 from redline.spec.weight_formats import FORMATS
 
@@ -21,9 +21,11 @@ _STEPS = 256, 320, 128  # columns per stage: the first that divides every width
 _FP8_STEP, _MAX_STEPS = 256, 32  # each of a warp's 32 lanes holds the FP8 scales of one step
 _MAX_WARPS, _MAX_EXPERTS = 20, 512
 _DOWN_WARPS = 13  # with more tiles of the second GEMM in a block, each warp takes several
-_BARRIER_BYTES, _STATE_BYTES = 8, 96  # the latter is BlockState without its arrays
+_BARRIER_BYTES, _CANDIDATE_BYTES = 8, 8
+_STATE_BYTES = 96  # BlockState without its arrays
 _EXCHANGE_WORDS = 2**15
-_STAGES, _SHARED_STAGES = 4, 4  # more stages are slower
+_STAGES, _SHARED_STAGES = 4, 4  # more routed stages are slower
+_SHARED_RING_BYTES = 2**16  # so that most of a shared expert arrives before the token does
 _PREFETCH_MIB = 16
 
 
@@ -54,7 +56,7 @@ class SingleTokenMoe:
         self.enabled = runtime.has_all_sms
 
     def __call__(
-        self, x: Tensor, layer: MoeWeights, slices: int, count: Tensor
+        self, x: Tensor, layer: MoeWeights, slices: int, count: Tensor, batch: Batch | None
     ) -> BlockOutput | None:
         card, (up, down), hidden = self._runtime.card, layer.routed, x.shape[1]
         if not self.enabled or len(x) != 1 or (fit := _fit(layer, slices, card)) is None:
@@ -67,6 +69,9 @@ class SingleTokenMoe:
             branch = branch._replace(shared=torch.empty_like(x), shared_logits=logit)
         formats = list(PIECE_BYTES)
         rule = Rule.of(layer.scored) if layer.scored else Rule(layer.renormalize)
+        if rule.table is not None:
+            assert batch is not None
+            rule = rule._replace(tokens_at=(batch.tables.history, batch.slots))
         build = kernel(
             "ops/moe_single_token/moe_single_token.cu",
             (fit.warps + 3) * 32,
@@ -77,6 +82,7 @@ class SingleTokenMoe:
             EXPERTS=up.experts,
             TOP_K=layer.k,
             SCORING=rule.scoring,
+            HASHED=rule.table is not None,
             LIMITED=up.limit is not None,
             SLICES=slices,
             WIDTH=down.k,
@@ -95,6 +101,7 @@ class SingleTokenMoe:
             *(self._exchange, self._launches, *branch[:4], rule.to_struct()),
             *(fit.stages, fit.shared_stages, fit.routed_bytes),
             prefetch.to_struct(_PREFETCH_MIB, PrefetchPart.ENDS),
+            cycles_per_kib(HOPPER_PACE, card.sm_count),
             shared=fit.shared_bytes,
         )
         return branch
@@ -120,8 +127,6 @@ def _fit(layer: MoeWeights, slices: int, card: Card) -> _Fit | None:
         or up.experts > _MAX_EXPERTS
         or max(lengths) > _MAX_STEPS * _FP8_STEP
         or (step != _FP8_STEP and any(first.format == "fp8" for first, _ in pairs))
-        # DeepSeek-V4's layers, which alone have other scores or a table, are no faster with it.
-        or (layer.scored and (layer.scored.scoring != "sigmoid" or layer.scored.table is not None))
         or any(first.format != second.format for first, second in pairs)
         or len({first.limit is None for first, _ in pairs}) > 1
         or logits + layer.k * inner // 2 > _EXCHANGE_WORDS
@@ -129,12 +134,12 @@ def _fit(layer: MoeWeights, slices: int, card: Card) -> _Fit | None:
         return None
     firsts, seconds = (-(-each.tiles // expert_blocks) for each in (up, down))
     strip = lengths[0] // 32 * PIECE_BYTES["bf16"]
-    shared_stage = step // 32 * PIECE_BYTES[pairs[-1][0].format] + _BARRIER_BYTES
-    biases = logits // slices if layer.scored else 0
-    state = 2 * (router.k + inner) + 4 * (logits + biases) + _STATE_BYTES
+    shared_stage = step // 32 * PIECE_BYTES[pairs[-1][0].format] + 2 * _BARRIER_BYTES
+    state = 2 * (router.k + inner) + _CANDIDATE_BYTES * router.tiles * 16 + _STATE_BYTES
     more = max(1, _STEPS[0] // step)  # smaller stages must be more, to keep as many bytes in flight
     fewest = -(-seconds // max(firsts, _DOWN_WARPS))
-    depths = (more * _SHARED_STAGES, _SHARED_STAGES, 2) if layer.shared else (0,)
+    deepest = max(more * _SHARED_STAGES, _SHARED_RING_BYTES // shared_stage)
+    depths = (deepest, more * _SHARED_STAGES, _SHARED_STAGES, 2) if layer.shared else (0,)
     rings = more * _STAGES, more * (_STAGES - 1)
     for downs, stages, shared_stages in itertools.product((fewest, 2 * fewest), rings, depths):
         warps = max(firsts, -(-seconds // downs))

@@ -13,12 +13,33 @@ struct Rule {
   const int *table, *history, *slots;
   int renormalize;
   float scale;
+
+  DEVICE float bias_of(int expert) const {
+    return SCORING && !HASHED && expert < EXPERTS ? bias[expert] : 0.f;
+  }
+
+  DEVICE int hashed_expert(int token, int choice) const {
+    return table[(size_t)load_fresh(history + load_fresh(slots + token)) * TOP_K + choice];
+  }
 };
 
 DEVICE float score_of(float logit) {
   if (SCORING == 1) return 1.f / (1.f + expf(-logit));
   return SCORING ? sqrtf(fmaxf(logit, 0.f) + log1pf(expf(-fabsf(logit)))) : logit;
 }
+
+// An expert's score, and the key by which it is chosen. A key of 0 means that it cannot be.
+struct __align__(8) Candidate {
+  float score;
+  u32 key;
+
+  static DEVICE Candidate of(float logit, float bias) {
+    const float score = score_of(logit);
+    return {score, sort_key(SCORING ? score + bias : score)};
+  }
+
+  static DEVICE Candidate none() { return {minus_infinity(), 0}; }
+};
 
 // A lane's three best keys that are not taken yet, best first. Few tokens take all three from one
 // lane, so most look at their keys only once.
@@ -47,31 +68,16 @@ struct Never {
   DEVICE bool operator()(int, int) const { return false; }
 };
 
-// Lane j < COUNT gets the j-th best expert and its weight, or -1 and 0 if too few are `allowed`.
-// `logit_of` gives an expert's logit. `enough` is called with each j and its expert as soon as that
-// is known. If it returns true, the selection stops there, and no weights are computed.
-template <int COUNT, typename LogitOf, typename Enough = Never>
-DEVICE void select_experts(int& id, float& weight, LogitOf logit_of, int token, const Rule& rule,
-                           const int* allowed = nullptr, Enough enough = {}) {
+// Lane j < COUNT gets the j-th best expert and its weight, or -1 and 0 if too few can be chosen.
+// `candidates[i]` is expert 32 i + lane. `enough` is called with each j and its expert as soon as
+// that is known. If it returns true, the selection stops there, and no weights are computed.
+template <int COUNT, typename Enough = Never>
+DEVICE void choose_experts(int& id, float& weight, const Candidate* candidates, int token,
+                           const Rule& rule, Enough enough = {}) {
   const int lane = threadIdx.x % 32;
   const bool renormalize = rule.renormalize;
-  float values[PER_LANE], biases[PER_LANE];
-  u32 keys[PER_LANE], mine = 0;  // a key of 0 marks an expert that cannot be chosen
-#pragma unroll
-  for (int i = 0; i < PER_LANE; i++) {
-    const bool real = i * 32 + lane < EXPERTS;
-    values[i] = real ? logit_of(i * 32 + lane) : minus_infinity();
-    biases[i] = SCORING && !HASHED && real ? rule.bias[i * 32 + lane] : 0.f;
-  }
-#pragma unroll
-  for (int i = 0; i < PER_LANE; i++) {
-    values[i] = score_of(values[i]);
-    const bool open = i * 32 + lane < EXPERTS && (!allowed || allowed[i * 32 + lane]);
-    keys[i] = open ? sort_key(SCORING ? values[i] + biases[i] : values[i]) : 0;
-  }
-  if (HASHED && lane < COUNT)
-    id = rule.table[(size_t)load_fresh(rule.history + load_fresh(rule.slots + token)) * TOP_K +
-                    lane];
+  if (HASHED && lane < COUNT) id = rule.hashed_expert(token, lane);
+  u32 mine = 0;
   u32 best = ~0u;
   int index = -1;  // with `best`, the last choice
 #pragma unroll 1
@@ -79,8 +85,9 @@ DEVICE void select_experts(int& id, float& weight, LogitOf logit_of, int token, 
     Best own;
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
-      const bool open = keys[i] < best || (keys[i] == best && i * 32 + lane > index);
-      own.offer(open ? keys[i] : 0, 2 * (i * 32 + lane));
+      const u32 key = candidates[i].key;
+      const bool open = key < best || (key == best && i * 32 + lane > index);
+      own.offer(open ? key : 0, 2 * (i * 32 + lane));
     }
     own.experts[2] |= 1;  // this bit says that the lane has no more
     u32 found = 0;
@@ -98,7 +105,7 @@ DEVICE void select_experts(int& id, float& weight, LogitOf logit_of, int token, 
     weight = 0.f;
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
-      const float score = __shfl_sync(ALL_LANES, values[i], id & 31);
+      const float score = __shfl_sync(ALL_LANES, candidates[i].score, id & 31);
       if (lane < COUNT && id >> 5 == i) weight = score;
     }
     weight *= rule.scale / (renormalize ? lanes_sum(weight) + 1e-20f : 1.f);
@@ -109,6 +116,27 @@ DEVICE void select_experts(int& id, float& weight, LogitOf logit_of, int token, 
   float total = renormalize ? weight : 0.f;
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++)
-    if (!renormalize) total += fast_exp2((values[i] - top) * LOG2_E);
+    if (!renormalize) total += fast_exp2((candidates[i].score - top) * LOG2_E);
   weight *= fast_reciprocal(lanes_sum(total));
+}
+
+// The same from logits, which `logit_of` gives for each expert. If some experts are `allowed`, only
+// those can be chosen.
+template <int COUNT, typename LogitOf>
+DEVICE void select_experts(int& id, float& weight, LogitOf logit_of, int token, const Rule& rule,
+                           const int* allowed = nullptr) {
+  const int lane = threadIdx.x % 32;
+  float logits[PER_LANE], biases[PER_LANE];
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) {
+    logits[i] = i * 32 + lane < EXPERTS ? logit_of(i * 32 + lane) : minus_infinity();
+    biases[i] = rule.bias_of(i * 32 + lane);
+  }
+  Candidate candidates[PER_LANE];
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) {
+    candidates[i] = Candidate::of(logits[i], biases[i]);
+    if (i * 32 + lane >= EXPERTS || (allowed && !allowed[i * 32 + lane])) candidates[i].key = 0;
+  }
+  choose_experts<COUNT>(id, weight, candidates, token, rule);
 }
