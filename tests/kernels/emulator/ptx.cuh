@@ -176,10 +176,8 @@ inline void barrier_arrive(u64* p, bool condition = true) {
 inline void barrier_arrive_after_copies(u64* p) { barrier_update(p, 1, 0); }
 inline void barrier_expect(u64* p, int bytes) { barrier_update(p, 1, bytes); }
 
-inline bool barrier_test(u64* p, int parity) { return ((Barrier*)p)->phase != parity; }
-
 inline void barrier_wait(u64* p, int parity) {
-  while (!barrier_test(p, parity)) emulator::give_way();
+  while (((Barrier*)p)->phase == parity) emulator::give_way();
   emulator::start_reading(p);
 }
 

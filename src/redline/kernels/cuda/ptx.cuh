@@ -262,18 +262,6 @@ DEVICE void barrier_wait(u64* barrier, int parity) {
       : "memory");
 }
 
-// Whether barrier_wait would return at once.
-DEVICE bool barrier_test(u64* barrier, int parity) {
-  u32 r;
-  asm volatile(
-      "{.reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2;"
-      "selp.u32 %0, 1, 0, done;}"
-      : "=r"(r)
-      : "r"(shared_address(barrier)), "r"(parity)
-      : "memory");
-  return r;
-}
-
 // Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
