@@ -2,10 +2,14 @@
 
     python -m benchmarks.server --model Qwen3.5-122B-A10B --weights nvfp4 [--dense-format fp8]
 
-One client drives all the servers, which have the same limits and CUDA graph sizes. Decode follows
-prompts of 1,024 tokens. Its time is the difference between runs of 272 and 16 output tokens, which
-cancels prefill and HTTP. The time to the first token includes any compiling, so run the command
-twice for that figure.
+One client drives all the servers, which have the same limits, and caches with room for every
+request. They have the same CUDA graph sizes too, except that vLLM's end at 2,048 tokens. Decode
+follows prompts of 1,024 tokens. Its time is the difference between runs of 272 and 16 output
+tokens, which cancels prefill and HTTP. The time to the first token includes any compiling, so run
+the command twice for that figure.
+
+Each peer that is installed runs in several configurations, and the best in each column counts.
+`--peers`, `--sglang-experts`, `--sglang-plain` and `--vllm-plain` narrow that.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python -m benchmarks.start [--model Qwen3.5-122B-A10B] [--weights nvfp4] [--starts 3]
 
 A server's first start fills its caches of compiled kernels, so its figure is the median of the
-later starts. All run with the same limits and CUDA graph sizes, as in `benchmarks.server`.
+later starts. All have the limits and CUDA graph sizes of `benchmarks.server`.
 """
 
 import statistics
