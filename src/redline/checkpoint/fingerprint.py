@@ -50,7 +50,7 @@ def fingerprint_of(
     config = msgspec.structs.replace(shape, drafts=0, uses_draft_head=False, dense_format="stored")
     vision = shape.loaded_vision
     config = msgspec.structs.replace(config, uses_vision=False, vision=vision, why_no_vision="")
-    config = msgspec.structs.replace(config, rounds_draft_head=False)  # it changes no page
+    config = msgspec.structs.replace(config, rounds_draft_head=False)  # it changes only drafts
     config = msgspec.structs.replace(config, fp8_prompts=False)
     is_dummy = settings.load_format == "dummy"
     device = "cuda {}.{}".format(*gpu.capability) if gpu else f"cpu {platform.machine()}"

@@ -145,7 +145,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
 
     # These come from the settings.
     uses_draft_head: bool = False
-    rounds_draft_head: bool = False  # see `has_draft_output` and `_round_experts`
+    rounds_draft_head: bool = False  # see `has_draft_output` and `_round_layer`
     uses_vision: bool = False
     drafts: int = 0  # the most that a request verifies in one step
     dense_format: Literal["stored", "fp8"] = "stored"  # see `held_as`
@@ -343,7 +343,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         norms = zip(draft.input_norms, widths, strict=True)
         layer = self.draft_shape.layer_weights(draft.layer, prefix + draft.layer_prefix)
         if self.rounds_draft_head:
-            _round_experts(layer)
+            _round_layer(layer)
         return {
             "norms": {name: self.norm.gain(prefix + name, width) for name, width in norms},
             "joins": {
@@ -376,17 +376,18 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return weights
 
 
-def _round_experts(layer: Weights) -> None:
-    """Has an MTP head's routed experts held in FP8, if this rank has whole blocks of scales.
-
-    They are nearly all of its bytes, and no output or cached page depends on them.
-    """
+def _round_layer(layer: Weights) -> None:
+    """Has an MTP head's large matrices held in FP8, where this rank has whole blocks of scales."""
     block = FORMATS["fp8"].block_rows
+
+    def is_able(spec: MatrixSpec) -> bool:
+        shard = spec.shard or Shard(range(1), (range(spec.rows),), range(spec.columns))
+        edges = (edge for run in (*shard.rows, shard.columns) for edge in (run.start, run.stop))
+        return spec.role in QUANTIZED_ROLES and not any(edge % block for edge in edges)
+
     for leaf in leaves(layer):
-        if isinstance(leaf, LinearSpec) and (spec := leaf.matrices[0]).role == "experts":
-            shard = spec.shard or Shard(range(1), (range(spec.rows),), range(spec.columns))
-            if not any(e % block for r in (*shard.rows, shard.columns) for e in (r.start, r.stop)):
-                leaf.matrices = tuple(dataclasses.replace(m, rounded=True) for m in leaf.matrices)
+        if isinstance(leaf, LinearSpec) and not leaf.groups and all(map(is_able, leaf.matrices)):
+            leaf.matrices = tuple(dataclasses.replace(m, rounded=True) for m in leaf.matrices)
 
 
 @cache
