@@ -16,84 +16,10 @@
 //               which has this many words; see mask_picks.cu
 #include "online_softmax.cuh"
 #include "prefill_loads.cuh"
-#if WGMMA
-#include "wgmma.cuh"
-#endif
+#include "stage_products.cuh"
 
 // A thread starts with 168 registers. The loaders keep this many, and give the rest to the others.
 constexpr int LOADER_REGISTERS = FP8_CACHE && WGMMA ? 88 : HEAD_DIM < 256 || FP8_CACHE ? 72 : 56;
-
-// sums += a b for 16 x 16 tiles, in the type of the stages.
-DEVICE void multiply(float* sums, const u32* a, const u32* b) {
-  if constexpr (FP8_CACHE)
-    mma_fp16(sums, a, b[0], b[1]), mma_fp16(sums + 4, a, b[2], b[3]);
-  else
-    mma(sums, a, b[0], b[1]), mma(sums + 4, a, b[2], b[3]);
-}
-
-// The offset of a lane's row of a tile, from its offset `own` in the first tile. In this form, the
-// tiles differ by constants from four addresses.
-template <int STAGE_ROWS>
-DEVICE int tile_offset(int own, int row, int column) {
-  return (own ^ column % 4 * 32) + (column / 4 * STAGE_ROWS + row * 16) * 128;
-}
-
-// start_scores and start_values only start their GEMMs. finish<N> returns once all but the last N
-// of those have ended.
-template <int PENDING>
-DEVICE void finish() {
-  if constexpr (WGMMA)
-    wgmma_wait<PENDING>();
-  else
-    __syncwarp();
-}
-
-DEVICE void start_scores(float* s, const u8* queries, const u8* keys, int warp) {
-#if WGMMA
-  wgmma_begin();
-#pragma unroll
-  for (int k = 0; k < HEAD_DIM / 16; k++)
-    wgmma_shared<KEYS, FP8_CACHE>(
-        s, wgmma_descriptor<ROWS>(queries + warp / 4 * 64 * 128) + k / 4 * ROWS * 8 + k % 4 * 2,
-        wgmma_descriptor<KEYS>(keys) + k / 4 * KEYS * 8 + k % 4 * 2, k > 0);
-  wgmma_commit();
-#else
-  const int lane = threadIdx.x % 32;
-  const int query = swizzled<ROWS>(warp * 16 + lane % 16, lane / 16);
-  const int key = swizzled<KEYS>(lane / 16 * 8 + lane % 8, lane / 8 % 2);
-#pragma unroll
-  for (int i = 0; i < KEYS / 2; i++) s[i] = 0.f;
-#pragma unroll
-  for (int k = 0; k < HEAD_DIM / 16; k++) {
-    u32 a[4], b[4];
-    load_matrices(a, queries + tile_offset<ROWS>(query, 0, k));
-#pragma unroll
-    for (int n = 0; n < KEYS / 16; n++)
-      load_matrices(b, keys + tile_offset<KEYS>(key, n, k)), multiply(s + 8 * n, a, b);
-  }
-#endif
-}
-
-DEVICE void start_values(float* acc, const u32 (*weights)[4], const u8* values) {
-#if WGMMA
-  wgmma_begin();
-#pragma unroll
-  for (int k = 0; k < KEYS / 16; k++)
-    wgmma<HEAD_DIM, 1, FP8_CACHE>(acc, weights[k], wgmma_descriptor<KEYS>(values) + k * 128);
-  wgmma_commit();
-#else
-  const int lane = threadIdx.x % 32;
-  const int value = swizzled<KEYS>(lane % 16, lane / 16);
-#pragma unroll
-  for (int k = 0; k < KEYS / 16; k++)
-#pragma unroll
-    for (int n = 0; n < HEAD_DIM / 16; n++) {
-      u32 b[4];
-      load_matrices_transposed(b, values + tile_offset<KEYS>(value, k, n));
-      multiply(acc + 8 * n, weights[k], b);
-    }
-#endif
-}
 
 #if MASK_WORDS
 // The masks of this lane's two rows. Their bits for a block of keys are loaded before its GEMM.
@@ -205,9 +131,9 @@ DEVICE void attend(float* acc, Softmax& softmax, const Unit& unit, Buffers& quer
     masks.load();
     keys.ring.wait_full();
     if constexpr (WGMMA) wait_for_turn(warp / 4);
-    start_scores(s, queries.stages, keys.current(), warp);
+    start_scores<ROWS, KEYS>(s, queries.stages, keys.current(), warp);
     if constexpr (!is_first.value)
-      values.ring.wait_full(), start_values(acc, weights, values.current());
+      values.ring.wait_full(), start_values<KEYS>(acc, weights, values.current());
     if constexpr (WGMMA) give_turn(1 - warp / 4);
     finish<!is_first.value>();
     keys.release();
@@ -239,7 +165,7 @@ DEVICE void attend(float* acc, Softmax& softmax, const Unit& unit, Buffers& quer
   while (first < end) take_block(Flag<false>(), Flag<true>());
   queries.release();
   values.ring.wait_full();
-  start_values(acc, weights, values.current());
+  start_values<KEYS>(acc, weights, values.current());
   finish<0>();
   values.release();
   pin_all<HEAD_DIM / 2>(acc);
