@@ -44,7 +44,7 @@ class LayerSpec(msgspec.Struct, frozen=True):
     # The modules, named within the layer, whose declared format is not that of their group in
     # `ModelShape`. The first expert stands for all.
     own_formats: tuple[tuple[str, WeightFormat], ...] = ()
-    ngram: NgramSpec | None = None  # is added to the residual before attention
+    ngram: NgramSpec | None = None  # its embedding is added to the residual before attention
 
     def shard(self, rank: RankInfo) -> "LayerSpec":
         attention, mlp = self.attention.shard(rank), self.mlp.shard(rank)
@@ -73,7 +73,7 @@ class ModuleNames(msgspec.Struct, frozen=True, kw_only=True):
 
     def published(self, name: str) -> str:
         """The published name for a stored tensor, or for a module if `name` ends with a dot."""
-        if name.startswith(("model.", "lm_head.")):  # all of transformers' names start so
+        if name.startswith(("model.", "lm_head.")):  # transformers has no other prefix
             for pattern, replacement in _compiled(self.renames):
                 name = pattern.sub(replacement, name)
         return name
@@ -86,7 +86,7 @@ class DraftSpec(msgspec.Struct, frozen=True, kw_only=True):
     """An MTP head: one more layer, whose input joins a hidden state and the token that followed."""
 
     layer: LayerSpec
-    prefix: str  # all its tensors' names start so, and the names below follow it
+    prefix: str  # all its tensors' names start with this, and the names below follow it
     layer_prefix: str = ""
     input_norms: tuple[str, str] = ("enorm", "hnorm")  # for the embedding, and the hidden state
     joint_norm: bool = False  # the hidden state's norm covers all its streams, not each alone
@@ -208,10 +208,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def draft_shape(self) -> "ModelShape":
         """The model as its MTP head sees it, which may be without the residual's streams."""
-        if (
-            isinstance(streams := self.hyper_connections, HyperConnectionSpec)
-            and streams.averaged_end
-        ):
+        streams = self.hyper_connections
+        if isinstance(streams, HyperConnectionSpec) and streams.averaged_end:
             return msgspec.structs.replace(self, hyper_connections=None)
         return self
 
