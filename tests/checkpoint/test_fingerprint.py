@@ -122,3 +122,10 @@ def test_a_server_that_left_its_tower_out_is_told_so(tiny_model):
     ]
     ours, theirs = (fingerprint_of(each.shape, each.settings, None, {}) for each in launches)
     assert difference(ours, theirs).startswith("--language-only")
+
+
+def test_the_heads_rounded_cache_is_not_taken_for_another_config(tiny_model):
+    launch = prepare({"model": tiny_model("qwen3_5_moe"), "device": "cpu"})
+    shapes = launch.shape, launch.shape.with_rounded_draft_cache()
+    plain, rounded = (fingerprint_of(shape, launch.settings, None, {}) for shape in shapes)
+    assert shapes[0] != shapes[1] and plain == rounded

@@ -51,7 +51,7 @@ def fingerprint_of(
     vision = shape.loaded_vision
     config = msgspec.structs.replace(config, uses_vision=False, vision=vision, why_no_vision="")
     config = msgspec.structs.replace(config, rounds_draft_head=False)  # it changes only drafts
-    config = msgspec.structs.replace(config, fp8_prompts=False)
+    config = msgspec.structs.replace(config.with_rounded_draft_cache(), fp8_prompts=False)
     is_dummy = settings.load_format == "dummy"
     device = "cuda {}.{}".format(*gpu.capability) if gpu else f"cpu {platform.machine()}"
     return {
