@@ -21,15 +21,12 @@ def test_every_stream_gets_a_token_in_every_step_of_a_burst():
 
 @pytest.mark.parametrize(
     ("decoding", "starting", "queued_tokens", "plans_late"),
-    [
-        *((0, 1, 0, True), (1, 2, 127, True), (7, 1, 0, True)),
-        *((8, 1, 0, False), (1, 0, 0, False), (0, 1, 128, False)),
-    ],
+    [(0, 1, 0, True), (1, 2, 127, True), (2, 2, 0, False), (1, 0, 0, False), (0, 1, 128, False)],
 )
-def test_planning_waits_only_behind_a_step_that_starts_many_of_its_requests(
+def test_planning_waits_only_behind_a_step_that_mostly_starts_requests(
     decoding, starting, queued_tokens, plans_late
 ):
-    driver = Driver(rows=16, chunk=128)
+    driver = Driver(chunk=128)
     assert not driver.scheduler.should_plan_late
     for count in decoding, starting:
         for seed in range(count):

@@ -33,7 +33,6 @@ _MOST_LOOKAHEAD = 4096
 # A request keeps a copy's draft slots for this many tokens after it has stopped repeating. An edit
 # usually goes on with the copy after a few tokens, but an MTP head can draft in between.
 _PATIENCE, _PATIENCE_WITH_HEAD = 12, 2
-_BURST_SHARE = 8  # a step is part of a burst if it admits over one request for so many that decode
 _NOT_FINITE_MESSAGE = "the model's logits held NaN or infinity"
 
 
@@ -125,15 +124,15 @@ class Scheduler:
         """Whether to wait for the step in flight before planning the next one.
 
         Behind a long step, that lets a new request into the very next one. And when a step admits
-        many requests beside those that it decodes, more are probably arriving. Waiting lets their
-        prompts share one forward pass, unless a full chunk is already queued.
+        more requests than it decodes, more are probably arriving. Waiting lets their prompts share
+        one forward pass, unless a full chunk is already queued.
         """
         if not self._in_flight:
             return False
         plan, prefills = self._in_flight[-1], self._prefills
         if not plan.decoded_tokens and prefills.is_long(plan):
             return True
-        is_starting = _BURST_SHARE * len(plan.admissions) > len(plan.decoded)
+        is_starting = len(plan.admissions) > len(plan.decoded)
         return is_starting and prefills.pending_tokens < self._config.chunk_tokens
 
     def load(self) -> Load:
