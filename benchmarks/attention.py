@@ -102,7 +102,8 @@ def time_case(bench: KernelBenchmark, heads: Heads, case: Case, dtype: torch.dty
     kinds = (spans, []) if case.generates else ([], spans)
     card = kernels.runtime.card
     width = decode_width(card.sm_count, heads.kv)
-    together = group_tokens(heads.dim, card.has_wgmma) if tokens > 1 or shared else 1
+    most = group_tokens(heads.dim, dtype.itemsize, card.has_wgmma)
+    together = most if tokens > 1 or shared else 1
     batch = inputs.batch(tables, *kinds, heads.query // heads.kv, width, heads.kv, together)
     keys = shared + requests * (context - shared)
     pairs = requests * tokens * (context - (tokens - 1) / 2)

@@ -43,7 +43,10 @@ def test_no_launch_choice_changes_a_bit(gpu, heads, dim, dtype, monkeypatch):
     rope, scale = inputs.rope(704, dim, normed=True, gated=True), dim**-0.5
     qkv = inputs.normal(5, 2 * heads + 2, dim)
     outputs = []
-    grouped = (1, 1, True, 4), (5, 1, True, work.group_tokens(dim, gpu.runtime.card.has_wgmma))
+    grouped = (
+        (1, 1, True, 4),
+        (5, 1, True, work.group_tokens(dim, dtype.itemsize, gpu.runtime.card.has_wgmma)),
+    )
     launches = (1, 16, False, 1), (9, 2, False, 1), (5, 3, True, 1), *grouped[dim < 256 :]
     for width, ring_stages, chained, together in launches:
         ring_bytes = ring_stages * (PAGE_TOKENS * dim * dtype.itemsize + 256)
@@ -103,7 +106,7 @@ def test_drafts_have_the_bits_of_single_tokens(gpu, heads, dim, spans, dtype):
     inputs, end = Inputs(gpu.device), max(start + length for _, start, length in spans)
     tables, rope = inputs.tables(len(spans), end), inputs.rope(end, dim, normed=True, gated=True)
     cache = stale_cache(inputs, tables, [start for _, start, _ in spans], 1, dim, dtype)
-    most = work.group_tokens(dim, gpu.runtime.card.has_wgmma)
+    most = work.group_tokens(dim, dtype.itemsize, gpu.runtime.card.has_wgmma)
     whole, divided = (inputs.batch(tables, spans, [], heads, n, together=most) for n in (1, 7))
     assert listed(whole)[:, 1:, 2].max() < 0 <= listed(divided)[:, 2:, 2].max()
     qkv = inputs.normal(len(whole.rows), (2 * heads + 2) * dim)
@@ -131,7 +134,7 @@ def test_requests_that_share_a_prefix_have_the_bits_of_single_tokens(
     tables.pages[1:, :17] = tables.pages[0, :17]
     cache = stale_cache(inputs, tables, starts, 1, dim, dtype)
     spans = [(row, start, length) for row, start in enumerate(starts)]
-    most = work.group_tokens(dim, gpu.runtime.card.has_wgmma)
+    most = work.group_tokens(dim, dtype.itemsize, gpu.runtime.card.has_wgmma)
     batch = inputs.batch(tables, spans, [], heads, width, together=most)
     assert (listed(batch)[:, 1:, 0] >= 0).sum(1).max() == min(most, len(batch.rows))
     qkv = inputs.normal(len(batch.rows), (2 * heads + 2) * dim)
@@ -177,11 +180,10 @@ def test_over_32_stored_splits_merge_as_in_one_block(gpu):
 
 
 @pytest.mark.slow
-@each_cache_type
 @pytest.mark.parametrize("heads", [4, 16])
-def test_the_block_that_moves_registers_starts_with_all_of_them(heads, dtype):
+def test_the_block_that_moves_registers_starts_with_all_of_them(heads):
     """With fewer, setmaxnreg would wait for ever."""
-    inputs, runtime = Inputs(torch.device("cpu")), Recorder(H100)
+    inputs, runtime, dtype = Inputs(torch.device("cpu")), Recorder(H100), torch.bfloat16
     tables, rope = inputs.tables(1, 64), inputs.rope(64, 256, normed=True, gated=True)
     qkv, cache = inputs.normal(4, (2 * heads + 2) * 256), inputs.cache(tables, 1, 256, dtype)
     batch = inputs.batch(tables, [(0, 9, 4)], [], together=8)
@@ -236,6 +238,13 @@ def keys_by_block(items, width=66):
 def test_long_contexts_are_read_once_and_evenly(contexts, lengths):
     keys = keys_by_block(plan(contexts, lengths))
     assert keys.sum() == sum(contexts) and keys.max() < 1.2 * sum(contexts) / 66
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fleets_contexts_load_the_blocks_within_a_twentieth(seed):
+    contexts = np.random.default_rng(seed).integers(25_000, 128_000, 16)
+    keys = keys_by_block(plan(contexts, 4))
+    assert keys.sum() == contexts.sum() and keys.max() < 1.05 * keys.mean()
 
 
 @pytest.mark.parametrize("lengths", [1, 4])

@@ -56,8 +56,8 @@ class Gqa(AttentionLayer):
 
     def work_lists(self, bucket: Bucket, memory: CacheMemory) -> "GqaLists":
         heads, kv_heads, dim = self._heads
-        together = work.group_tokens(dim, bucket.has_wgmma) if bucket.chained else 1
-        return GqaLists(bucket, heads, kv_heads, together)
+        most = work.group_tokens(dim, memory.dtype.itemsize, bucket.has_wgmma)
+        return GqaLists(bucket, heads, kv_heads, most if bucket.chained else 1)
 
     def finds_prefixes(self, memory: CacheMemory, pages: Ints, rows: Ints, starts: Ints) -> bool:
         return self.groups_prefixes and work.grouping_pays(

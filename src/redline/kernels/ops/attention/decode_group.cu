@@ -9,15 +9,13 @@
 //   STAGES  in the ring
 //   WGMMA   whether four warps multiply together, with Hopper's warp-group instruction
 #include "decode_group_loads.cuh"
-#if WGMMA
-#include "wgmma.cuh"
-#endif
+#include "stage_products.cuh"
 
 constexpr int ROWS = 16 * TOKENS, QUERY_BYTES = ROWS * HEAD_DIM * 2, COLUMNS = HEAD_DIM / 8;
 constexpr int TEAM = WGMMA ? 4 : 1;  // the warps that multiply together
 // With eight tokens a thread starts with 168 registers, which is too few for heads of 256.
 constexpr bool MOVES_REGISTERS = WGMMA && TOKENS == 8 && HEAD_DIM == 256;
-constexpr int LOADER_REGISTERS = FP8_CACHE ? 104 : 40;
+static_assert(!(MOVES_REGISTERS && FP8_CACHE), "the loaders would have too few registers");
 
 struct Results {
   const u16* qkv;
@@ -49,40 +47,12 @@ DEVICE void load_queries(u8* rows, const uint4* queries, const TokenPart& own, i
   }
 }
 
-// The offset of a lane's row in the `column`th 16 dimensions, from its offset in the first 16.
-template <int STAGE_ROWS>
-DEVICE int column_offset(int own, int column) {
-  return (own ^ column % 4 * 32) + column / 4 * STAGE_ROWS * 128;
-}
-
 DEVICE void score_page(float (*scores)[4], const u8* queries, const u8* keys, int warp) {
-#if WGMMA
-  const u64 a = wgmma_descriptor<ROWS>(queries + warp / 4 * 64 * 128);
-  const u64 b = wgmma_descriptor<PAGE_TOKENS>(keys);
-  wgmma_begin();
-#pragma unroll
-  for (int k = 0; k < HEAD_DIM / 16; k++)
-    wgmma_shared<PAGE_TOKENS, FP8_CACHE>(scores[0], a + k / 4 * ROWS * 8 + k % 4 * 2,
-                                         b + k / 4 * PAGE_TOKENS * 8 + k % 4 * 2, k > 0);
-  wgmma_commit(), wgmma_wait<0>(), pin_all<32>(scores[0]);
-#else
-  const int lane = threadIdx.x % 32;
-  const int query = swizzled<ROWS>(warp * 16 + lane % 16, lane / 16);
-  const int key = swizzled<PAGE_TOKENS>(lane / 16 * 8 + lane % 8, lane / 8 % 2);
-#pragma unroll
-  for (int i = 0; i < 32; i++) scores[i / 4][i % 4] = 0.f;
-#pragma unroll
-  for (int k = 0; k < HEAD_DIM / 16; k++) {
-    u32 a[4], b[4];
-    load_matrices(a, queries + column_offset<ROWS>(query, k));
-#pragma unroll
-    for (int slice = 0; slice < 4; slice++) {
-      load_matrices(b, keys + column_offset<PAGE_TOKENS>(key, k) + slice * 16 * 128);
-      multiply(scores[2 * slice], a, b[0], b[1]), multiply(scores[2 * slice + 1], a, b[2], b[3]);
-    }
-  }
-  fence_async();
-#endif
+  start_scores<ROWS, PAGE_TOKENS>(scores[0], queries, keys, warp);
+  if constexpr (WGMMA)
+    wgmma_wait<0>(), pin_all<32>(scores[0]);
+  else
+    fence_async();
 }
 
 // Adds a page's weighted values, in one warp. Keys past `last` repeat it: they get no weight, but
@@ -96,9 +66,8 @@ DEVICE void add_values(Sums<COLUMNS>& sums, const u32 (*weights)[4], const u8* v
 #pragma unroll
     for (int n = 0; n < COLUMNS / 2; n++) {
       u32 b[4];
-      load_matrices_transposed(b, values + column_offset<PAGE_TOKENS>(mine, n));
-      multiply(sums.split[2 * n], weights[slice], b[0], b[1]);
-      multiply(sums.split[2 * n + 1], weights[slice], b[2], b[3]);
+      load_matrices_transposed(b, values + tile_offset<PAGE_TOKENS>(mine, 0, n));
+      multiply_tiles(sums.split[2 * n], weights[slice], b);
     }
   }
   fence_async();
@@ -106,15 +75,9 @@ DEVICE void add_values(Sums<COLUMNS>& sums, const u32 (*weights)[4], const u8* v
 
 // The same in a warp group, for a page all of whose keys its tokens see.
 DEVICE void add_values_together(Sums<COLUMNS>& sums, u32 (*weights)[4], const u8* values) {
-#if WGMMA
   pin_all<4 * COLUMNS>(sums.split[0]), pin_all<16>(weights[0]);
-  wgmma_begin();
-#pragma unroll
-  for (int k = 0; k < 4; k++)
-    wgmma<HEAD_DIM, 1, FP8_CACHE>(sums.split[0], weights[k],
-                                  wgmma_descriptor<PAGE_TOKENS>(values) + k * 128);
-  wgmma_commit(), wgmma_wait<0>(), pin_all<4 * COLUMNS>(sums.split[0]);
-#endif
+  start_values<PAGE_TOKENS>(sums.split[0], weights, values), finish<0>();
+  pin_all<4 * COLUMNS>(sums.split[0]);
 }
 
 // One head's splits so far, if the block merges them.
@@ -212,7 +175,7 @@ decode_group(GRID_CONSTANT Pool keys, GRID_CONSTANT Pool values, const uint4* qu
   ring.init(FILLERS, TOKENS);
   const int warp = warp_index();
   if (warp >= TOKENS) {
-    if constexpr (MOVES_REGISTERS) shrink_registers<LOADER_REGISTERS>();
+    if constexpr (MOVES_REGISTERS) shrink_registers<40>();
     if (!FP8_CACHE && warp > TOKENS) return;
     Loader loader(shared + QUERY_BYTES, ring, keys, values, warp - TOKENS);
     for_each_group_item(list, count, [&](const Item& item, Item::Keys needed) {
@@ -221,7 +184,7 @@ decode_group(GRID_CONSTANT Pool keys, GRID_CONSTANT Pool values, const uint4* qu
     if (blockIdx.x == 0) pdl_wait();
     return;
   }
-  if constexpr (MOVES_REGISTERS) grow_registers<(504 - LOADER_REGISTERS) / 2>();
+  if constexpr (MOVES_REGISTERS) grow_registers<232>();
   const Results results = {qkv, {partial_sums, partial_stats}, out, value_scale};
   for_each_group_item(list, count, [&](const Item& item, Item::Keys needed) {
     const TokenPart own = item.part_of(warp);

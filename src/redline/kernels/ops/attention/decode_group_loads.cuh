@@ -78,10 +78,7 @@ DEVICE void for_each_page(const Item& item, Item::Keys keys, const int* pages, R
 #if FP8_CACHE
 // Two warps widen the keys, and two the values. A team holds a page in its registers, so it cannot
 // load further ahead. It has the next pages prefetched into L2 instead.
-constexpr int FILLERS = 64;
-#ifndef PREFETCHED_PAGES
-#define PREFETCHED_PAGES 3
-#endif
+constexpr int FILLERS = 64, PREFETCHED_PAGES = 3;
 static_assert(STAGES % 2 == 0, "a team must see every phase of its stages' barriers");
 
 // Each 16 dimensions make two chunks, in the order in which decode.cu's operands have them.
@@ -167,11 +164,7 @@ struct Loader {
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; chunk += 8)
         copy_transposed_box(stages + ring.stage * STAGE_BYTES + swizzled<PAGE_TOKENS>(0, chunk),
-#ifdef NORMAL
-                            &pool, 4 * chunk, row, ring.full(), normal_policy());
-#else
                             &pool, 4 * chunk, row, ring.full(), streaming_policy());
-#endif
     }
     ring.advance();
   }

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from redline.spec.step import PAGE_TOKENS, Ints, unroll
 
+Floats = NDArray[np.float64]
+
 PREFILL_WORDS = 4
 NO_END = 2**31 - 1
 PREFILL_ROWS = 128  # query rows in an item: tokens times query heads per KV head
@@ -22,16 +24,18 @@ _EXTRA_ITEMS = 1024  # the most that dividing tokens among blocks adds to a list
 _ITEM_KEYS, _STORING = 64, 1.05
 # Several rounds of items can pay if a block has over _LONG_SHARE keys, and one round would be more
 # uneven than _EVEN.
-_LONG_SHARE, _EVEN = 1024, 1.15
+_LONG_SHARE, _EVEN = 1024, 1.1
 # Item sizes to try, as multiples of the size that would fill some rounds of blocks exactly.
 _SLACKS = np.array([[1.0], [1.04], [1.08], [1.15], [1.25], [1.4], [1.6], [2.0]])
+# A tapered plan gives a block one item of this part of its share, and then some of this part.
+_LARGE_PART, _SMALL_PART = 0.88, 0.08
 # Requests are grouped by a prefix of at least _SHARED_PAGES, if they share _SHARED_KEYS in all.
-_SHARED_PAGES, _SHARED_KEYS = 16, 16384
+_SHARED_PAGES, _SHARED_KEYS = 16, 32768
 _PROBES = (_SHARED_PAGES << np.arange(12)) - 1  # requests are sorted by their pages at these places
 # The share of a step's keys that must be repeats, by the bytes of a cached number.
-_PAYING_SHARES = {2: 0.15, 1: 0.4}
+_PAYING_SHARES = {2: 0.3, 1: 0.6}
 # With over four tokens the arithmetic sets the pace, and a key takes this many times as long.
-_LARGE_GROUP = 1.0
+_LARGE_GROUP = 1.3
 _BOTH_ENDS = np.array([[0], [1]])
 _MASKED_BUDGETS = 8
 
@@ -53,9 +57,13 @@ def decode_width(sm_count: int, kv_heads: int) -> int:
     return max(1, sm_count // kv_heads)
 
 
-def group_tokens(head_dim: int, has_wgmma: bool) -> int:
-    """The most tokens of an item, in a step whose tokens may share a block."""
-    return 8 if has_wgmma or head_dim < 256 else 4
+def group_tokens(head_dim: int, item_bytes: int, has_wgmma: bool) -> int:
+    """The most tokens of an item, in a step whose tokens may share a block.
+
+    On Hopper, widening an FP8 cache takes the registers of four tokens. Other cards lack the shared
+    memory for eight with heads of 256.
+    """
+    return 8 if (item_bytes == 2 if has_wgmma else head_dim < 256) else 4
 
 
 def decode_words(together: int) -> int:
@@ -216,41 +224,77 @@ def _balance(groups: _Groups, width: int) -> _Plan:
     skipped = groups.begins // sizes
     paces = np.where((groups.tokens[:, 4:] >= 0).any(1), _LARGE_GROUP, 1)
     splits, work = -(-groups.ends // sizes) - skipped, (groups.ends - skipped * sizes) * paces
-    finest, total = np.where(groups.divisible, splits, 1), work.sum()
+    finest, share = np.where(groups.divisible, splits, 1), work.sum() / width
 
-    def divide(pieces: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-        """Each item's group, its index in that, its first split's first key, and its end."""
+    def keys_of(pieces: Ints, owners: Ints, bounds: Ints) -> tuple[Ints, Ints, Floats]:
+        """The begin, end and cost of items that lie between these `bounds` of their splits."""
+        starts, ends = np.minimum((skipped[owners] + bounds) * sizes[owners], groups.ends[owners])
+        costs = (ends - starts) * (paces * np.where(pieces > 1, _STORING, 1))[owners] + _ITEM_KEYS
+        return np.maximum(starts, groups.begins[owners]), ends, costs
+
+    def even(pieces: Ints) -> _Plan:
         owners, piece = unroll(pieces)
-        bounds = skipped[owners] + splits[owners] * (piece + _BOTH_ENDS) // pieces[owners]
-        starts, ends = np.minimum(bounds * sizes[owners], groups.ends[owners])
-        return owners, piece, starts, ends
-
-    if finest.sum() <= width:  # each split gets a block
-        owners, _, starts, ends = divide(finest)
-        return _Plan(0, finest, owners, np.maximum(starts, groups.begins[owners]), ends)
-
-    def plan(count: int) -> _Plan:
-        """The finest division into at most `count` items, if there is one."""
-        choices = np.minimum(np.ceil(work / (_SLACKS * total / count)), finest).astype(np.int32)
-        pieces = choices[np.argmax(choices.sum(1) <= count)]
-        owners, piece, starts, ends = divide(pieces)
-        costs = (ends - starts) * (paces * np.where(pieces > 1, _STORING, 1))[owners]
-        costs += _ITEM_KEYS
+        bounds = splits[owners] * (piece + _BOTH_ENDS) // pieces[owners]
+        begins, ends, costs = keys_of(pieces, owners, bounds)
+        if len(costs) <= width:
+            return _Plan(costs.max(), pieces, owners, begins, ends)
         # Among items of about one cost, the first pieces come first. So groups that share a prefix
         # read it at the same time, and all but one find it in L2.
         order = np.lexsort((-costs, piece, -np.ceil(costs * (8 / costs.max()))))
         rounds = np.append(costs[order], np.zeros(-len(costs) % width)).reshape(-1, width)
         time = (rounds[::2].sum(0) + rounds[1::2, ::-1].sum(0)).max()  # as item_in_round deals
-        begins = np.maximum(starts, groups.begins[owners])
         return _Plan(time, pieces, owners[order], begins[order], ends[order])
 
-    best = plan(width)
-    good = _EVEN * max(total / width, sizes.max()) + _ITEM_KEYS * -(-len(sizes) // width)
-    for count in range(2 * width, min(4 * width, _EXTRA_ITEMS) + 1, width):
-        if best.time <= good or total <= _LONG_SHARE * width:
-            break
-        best = min(best, plan(count), key=lambda each: each.time)
-    return best
+    def in_rounds(rounds: int) -> _Plan:
+        """The finest even division into at most so many rounds, if there is one."""
+        choices = np.minimum(np.ceil(work / (_SLACKS * share / rounds)), finest).astype(np.int32)
+        return even(choices[np.argmax(choices.sum(1) <= rounds * width)])
+
+    def tapered() -> _Plan:
+        """One large item for each block, and then small ones that level the blocks."""
+        large, small = (
+            np.maximum(part * share / (sizes * paces), 1).astype(np.int32)
+            for part in (_LARGE_PART, _SMALL_PART)
+        )
+        counts = np.minimum(work // share, splits // large).astype(np.int32)
+        left = (splits - counts * large) / large
+        more = np.argsort(-left)[: width - counts.sum()]
+        counts[more] += left[more] > 0.5
+        pieces = counts - np.minimum(counts * large - splits, 0) // small
+        owners, piece = unroll(pieces)
+        edges = piece + _BOTH_ENDS
+        bounds = edges * small[owners] + np.minimum(edges, counts[owners]) * (large - small)[owners]
+        begins, ends, costs = keys_of(pieces, owners, bounds)
+        order, time = _deal(costs, width)
+        return _Plan(time, pieces, owners[order], begins[order], ends[order])
+
+    if finest.sum() <= width:  # each split gets a block
+        return even(finest)
+    best, item_keys = in_rounds(1), _ITEM_KEYS * -(-len(sizes) // width)
+    if share <= _LONG_SHARE or best.time <= _EVEN * max(share, sizes.max()) + item_keys:
+        return best
+    plans = [best, *map(in_rounds, range(2, min(4, _EXTRA_ITEMS // width) + 1))]
+    if groups.divisible.all() and len(sizes) <= width:
+        plans.append(tapered())
+    fitting = (each for each in plans if len(each.groups) <= len(sizes) + _EXTRA_ITEMS)
+    return min(fitting, key=lambda each: each.time, default=best)
+
+
+def _deal(costs: Floats, width: int) -> tuple[Ints, float]:
+    """Gives each round's largest item to the block with the least work so far.
+
+    Returns the order of the list in which item_in_round does that, and the most work of a block.
+    """
+    rounds, loads = np.full((-(-len(costs) // width), width), -1, np.int32), np.zeros(width)
+    by_cost = np.argsort(-costs, kind="stable")
+    for number, row in enumerate(rounds):
+        items = by_cost[number * width :][:width]
+        blocks = np.argsort(loads, kind="stable")[: len(items)]
+        row[blocks] = items
+        loads[blocks] += costs[items]
+    rounds = rounds[:, np.argsort(rounds[-1] < 0, kind="stable")]  # the list has no gaps
+    rounds[len(rounds) % 2 :: 2] = rounds[len(rounds) % 2 :: 2, ::-1]
+    return rounds.ravel()[: len(costs)], loads.max()
 
 
 def picked_items(tokens: Ints, rows: Ints, positions: Ints, most_keys: int, width: int) -> Ints:
