@@ -13,8 +13,8 @@ KINDS = {
     "equal": lambda noise, at: 2**30 + 0 * noise,
     "least": lambda noise, at: 1 + noise % 2,
     "rising": lambda noise, at: 2**20 + at * 4096,
-    "samples best": lambda noise, at: noise // 2 + 1 + 2**30 * (at % 16 == 0),
-    "samples worst": lambda noise, at: noise // 2 + 1 + 2**30 * (at % 16 != 0),
+    "samples best": lambda noise, at: noise // 2 + 1 + 2**30 * (at % 32 == 0),
+    "samples worst": lambda noise, at: noise // 2 + 1 + 2**30 * (at % 32 != 0),
     "bunched": lambda noise, at: noise[at // 8] // 2 + noise % 50 + 1,
 }
 
@@ -53,7 +53,7 @@ def test_the_best_are_picked_and_a_tie_goes_to_the_earlier(
         samples = own[:, :: 2**buffers.shift]
         buffers.samples[:, : samples.shape[1]] = samples
         buffers.all.copy_(own), buffers.arrivals.zero_()
-        launch_topk(kernels.runtime, buffers, count, positions, picks, first, 1)
+        launch_topk(kernels.runtime, buffers, (first, len(own), pitch), count, positions, picks, 1)
     expected = scores.sort(descending=True, stable=True).indices[:, :most].sort().values
     wrong = (picks.cpu() != expected).any(1).tolist()
     assert [case for case, bad in zip(cases, wrong, strict=True) if bad] == []

@@ -11,8 +11,8 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.layer_weights import HyperConnectionWeights
 from redline.kernels.ops.norm.gpu import block_output_arguments
 
-_STREAMS, _AT_ONCE, _SLOT, _COEFFICIENT_BYTES = 4, 8, 288, 80  # see hc_mix.cu
-_THREAD_BYTES = 128 + _COEFFICIENT_BYTES
+_STREAMS, _AT_ONCE, _SLOT, _STAGE_BYTES = 4, 8, 288, 128  # see hc_mix.cu
+
 _SM_COLUMNS = 256  # an SM's registers hold this many columns of the projection
 
 
@@ -69,11 +69,14 @@ class HyperConnections:
             turns = streams.new_zeros(most * hidden // threads, dtype=torch.int32)
             slots = turns.new_zeros(len(turns), 2 * _SLOT, dtype=torch.int64)
             self._exchanges[hidden, threads] = slots, turns
-        defines |= {"LOGITS": logits, "WARPS": threads // 32, "LOOPS": loops}
+        blocks = groups * hidden // threads
+        helper = not loops and blocks <= runtime.card.sm_count  # such a block needs an SM alone
+        defines |= {"LOGITS": logits, "WARPS": threads // 32, "LOOPS": loops, "HELPER": helper}
         runtime.launch(
-            kernel("ops/hyper_connections/hc_mix.cu", threads, **defines),
-            groups * hidden // threads,
+            kernel("ops/hyper_connections/hc_mix.cu", threads + 32 * helper, **defines),
+            blocks,
             *(streams, given, *old, read, count, x, new.logits, *self._exchanges[hidden, threads]),
-            shared=threads * _THREAD_BYTES if loops else _AT_ONCE * _COEFFICIENT_BYTES,
+            tokens,
+            shared=threads * _STAGE_BYTES * loops,
         )
         return x, new

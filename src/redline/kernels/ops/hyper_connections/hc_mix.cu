@@ -14,9 +14,10 @@
 //   LOGITS  the next connection's logits: 24, or 4 at the model's end; 0 if nothing is read
 //   WARPS   4 or 8; both add the sums in the same order
 //   LOOPS   whether a group may have to take more than one turn
+//   HELPER  whether a further warp runs those iterations, while the others load the projection
 #include "block_exchange.cuh"
 #include "block_output.cuh"
-#include "ring.cuh"
+#include "sectors.cuh"
 #include "sinkhorn.cuh"
 
 constexpr int THREADS = WARPS * 32, AT_ONCE = 8;  // AT_ONCE counts tokens
@@ -31,22 +32,6 @@ DEVICE void for_products(Run run) {
   for (int j = 0; j < STREAMS; j++)
 #pragma unroll
     for (int k = 0; k <= j; k++) run(j * (j + 1) / 2 + k, j, k);
-}
-
-// A lane's columns are two runs of four, so that two lanes access a whole sector at once.
-DEVICE void load_columns(float* to, const float* from) {
-  load_floats<4>(to, from), load_floats<4>(to + 4, from + 8);
-}
-
-// Converts between that layout and eight adjacent columns, for values of COUNT registers in all.
-template <int COUNT, typename T>
-DEVICE void swap_halves(T* v) {
-  const bool odd = threadIdx.x % 2;
-#pragma unroll
-  for (int i = 0; i < COUNT / 2; i++) {
-    const T other = __shfl_xor_sync(ALL_LANES, odd ? v[i] : v[COUNT / 2 + i], 1);
-    v[i] = odd ? other : v[i], v[COUNT / 2 + i] = odd ? v[COUNT / 2 + i] : other;
-  }
 }
 
 // Splits two fp32 numbers into a bf16 pair and a bf16 pair of the remainders. Together these keep
@@ -66,7 +51,7 @@ struct Projection {
     for (int i = 0; i < EIGHTS * STREAMS; i++) {
       const int logit = min(i / STREAMS * 8 + (int)threadIdx.x % 32 / 4, LOGITS - 1);
       float v[8];
-      load_columns(v, columns + (logit * STREAMS + i % STREAMS) * HIDDEN);
+      load_interleaved(v, columns + (logit * STREAMS + i % STREAMS) * HIDDEN);
 #pragma unroll
       for (int j = 0; j < 8; j++)
         operands[i / STREAMS][i % STREAMS * 8 + j] = __float_as_uint(v[j]);
@@ -78,7 +63,7 @@ struct Projection {
     for (int i = 0; i < EIGHTS * 16; i++) {
       u32* pair = operands[i / 16] + i % 16 * 2;
       const float v[2] = {__uint_as_float(pair[0]), __uint_as_float(pair[1])};
-      split_pair(pair, v), pin_all<2>(pair);
+      split_pair(pair, v);
     }
   }
 
@@ -136,31 +121,23 @@ struct Totals {
     }
   }
 
-  static DEVICE float receive(const u64* sum, u32 turn) {
-    auto segment = [](int i) {
+  static DEVICE float receive(u64* sum, u32 turn) {
+    auto segment = [](int i) -> int {
       return (i / JOINED * 2 + threadIdx.x % 32 / 16) * JOINED + i % JOINED;
     };
-    u64 tagged[WORDS];
-    for (int tries = 0;; tries++) {
-      bool all = true;
-#pragma unroll
-      for (int i = 0; i < WORDS; i++)
-        tagged[i] = HIDDEN % 512 == 0 || segment(i) < SEGMENTS ? load_whole(sum + segment(i) * SLOT)
-                                                               : (u64)turn << 32;
-#pragma unroll
-      for (int i = 0; i < WORDS; i++) all &= tagged[i] >> 32 == turn;
-      if (all) break;
-      trap_if_stuck(tries);
-    }
+    u32 words[WORDS];
+    BlockExchange{sum, turn}.poll<WORDS>(words, [&](int i) {
+      return HIDDEN % 512 == 0 || segment(i) < SEGMENTS ? segment(i) * SLOT : -1;
+    });
     float total = 0.f;
 #pragma unroll
     for (int i = 0; i < WORDS; i += JOINED)
       total +=
-          __uint_as_float(tagged[i]) + (JOINED > 1 ? __uint_as_float(tagged[i + JOINED - 1]) : 0.f);
+          __uint_as_float(words[i]) + (JOINED > 1 ? __uint_as_float(words[i + JOINED - 1]) : 0.f);
     return lanes_sum<16, 32>(total);
   }
 
-  DEVICE void finish(float* factors, float* logits, const u64* sums, u32 turn,
+  DEVICE void finish(float* factors, float* logits, u64* sums, u32 turn,
                      const ReadWeights& read) const {
     const int lane = threadIdx.x % 32;
     float products[PRODUCTS], weights[STREAMS], norm;
@@ -214,80 +191,98 @@ DEVICE void prefetch(const BlockOutput& branch, int first, int tokens, int colum
 }
 
 // `exchange` has two slots for each block, and `turns` counts the turns that it has ever taken.
-KERNEL(THREADS, 8 / WARPS)
+// `rows` is the tensors' length, which `count` may fall short of.
+KERNEL(THREADS + 32 * HELPER, HELPER ? 1 : 8 / WARPS)
 hc_mix(float* streams, BlockOutput branch, const float* old_logits, int rounds, float eps,
-       ReadWeights read, const int* count, u16* x, float* new_logits, u64* exchange, u32* turns) {
+       ReadWeights read, const int* count, u16* x, float* new_logits, u64* exchange, u32* turns,
+       int rows) {
   __shared__ float by_warp[WARPS][AT_ONCE][PITCH];
   __align__(16) __shared__ float factors[AT_ONCE][STREAMS];
+  __align__(16) __shared__ float coefficients[LOOPS ? THREADS : AT_ONCE][COEFFICIENTS];
   DYNAMIC_SHARED(shared);
-  auto coefficients = (float (*)[COEFFICIENTS])(
-      shared + LOOPS * THREADS * 128);  // for up to THREADS of the group's tokens
   pdl_release();
   const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const int segment = blockIdx.x % SEGMENTS, adjacent = segment * SEGMENT + warp * 32 + t * 8;
-  const int column = adjacent - t % 2 * 4, stride = gridDim.x / SEGMENTS * AT_ONCE;
-  const int first_token = blockIdx.x / SEGMENTS * AT_ONCE, tokens = load_fresh(count);
+  const int segment = blockIdx.x % SEGMENTS, column = segment * SEGMENT + warp * 32 + t * 8;
+  const int stride = gridDim.x / SEGMENTS * AT_ONCE, first_token = blockIdx.x / SEGMENTS * AT_ONCE;
+  const int tokens = load_fresh(count);
+
+  // A thread makes the coefficients of the group's token `index`, counted from `base`.
+  auto prepare_coefficients = [&](int base, int index) {
+    const int token = base + index / AT_ONCE * stride + index % AT_ONCE;
+    if (token >= (LOOPS ? tokens : rows)) return;
+    float made[COEFFICIENTS];
+    load_floats<COEFFICIENTS>(made, old_logits + token * COEFFICIENTS);
+    make_coefficients(made, rounds, eps);
+    store_floats<COEFFICIENTS>(coefficients[index], made);
+  };
+  if (PARTS && !LOOPS && warp == WARPS * HELPER)
+    prepare_coefficients(first_token, threadIdx.x % 32);
   if (first_token >= tokens) return blockIdx.x ? void() : pdl_wait();
+  if (HELPER && warp == WARPS) return __syncthreads();
+
   Projection projection;
   Totals totals;
   float gains[8], v[STREAMS * 8];
   if (LOGITS) {
     projection.load(read.projection + column);
-    load_columns(gains, read.gain + column), totals.prepare(read, segment);
+    load_interleaved(gains, read.gain + column), totals.prepare(read, segment);
   }
   if (!PARTS) pdl_wait();
+  auto streams_of = [&](int base) {
+    return streams + (size_t)min(base + g, tokens - 1) * STREAMS * HIDDEN + column;
+  };
   // With LOOPS, each thread copies its next turn's columns of the streams to shared memory.
   uint4* stage = (uint4*)shared + threadIdx.x;
   auto fetch = [&](int base) {
-    const float* from = streams + (size_t)min(base + g, tokens - 1) * STREAMS * HIDDEN + column;
+    const float* from = streams_of(base) - t % 2 * 4;
 #pragma unroll
     for (int i = 0; i < 2 * STREAMS; i++)
       if (base < tokens) copy_async_16(stage + i * THREADS, from + i / 2 * HIDDEN + i % 2 * 8);
   };
+  __align__(16) float old[STREAMS * 8];
   if (LOOPS) fetch(first_token);
-  u32 turn = 0;
-  auto slots = [&] { return exchange + (blockIdx.x / SEGMENTS * 2 + turn % 2) * SEGMENTS * SLOT; };
+#pragma unroll
+  for (int j = 0; j < STREAMS * !LOOPS; j++)
+    load_interleaved(old + 8 * j, streams_of(first_token) + j * HIDDEN);
+  projection.split();
+  if (!LOOPS) {
+    __syncthreads();
+    if (PARTS) mix(old, coefficients[min(g, tokens - 1 - first_token)] + STREAMS);
+    // Without this store, the assembler would move all of the above to after the wait.
+    u32 any = 0;
+#pragma unroll
+    for (int i = 0; i < STREAMS * 8; i++) any |= __float_as_uint(old[i]);
+#pragma unroll
+    for (int i = 0; i < EIGHTS * 16; i++) any |= projection.operands[i / 16][i % 16 * 2 + 1];
+    by_warp[warp][0][threadIdx.x % 32] = __uint_as_float(any);
+  }
+  pdl_wait();
+  const u32 taken = LOGITS ? load_fresh(turns + blockIdx.x) : 0;
+  auto slots = [&](u32 turn) {
+    return exchange + (blockIdx.x / SEGMENTS * 2 + turn % 2) * SEGMENTS * SLOT;
+  };
 
   // Each pass reads the last turn's tokens, and then writes this turn's.
+  const int own_turns = LOOPS ? divide_up(tokens - first_token, stride) : 1;
 #pragma unroll(LOOPS ? 1 : 2)
-  for (int done = 0; LOOPS || done < 2; done++) {
-    const int base = first_token + done * stride;
-    const bool writes = LOOPS ? base < tokens : !done;
-    const size_t token = min(base + g, tokens - 1);
-    float* own = streams + token * STREAMS * HIDDEN + column;
-    const float* own_coefficients = coefficients[done * AT_ONCE % THREADS + token - base];
-    __align__(16) float old[STREAMS * 8], output[8];
-    if (writes) {
-#pragma unroll
-      for (int j = 0; j < STREAMS * !LOOPS; j++) load_columns(old + 8 * j, own + j * HIDDEN);
-      if (PARTS && done % (THREADS / AT_ONCE) == 0) {
-        const int token = base + threadIdx.x / AT_ONCE * stride + threadIdx.x % AT_ONCE;
-        if (done && !LOGITS) __syncthreads();
-        if (token < tokens) {
-          float made[COEFFICIENTS];
-          load_floats<COEFFICIENTS>(made, old_logits + token * COEFFICIENTS);
-          make_coefficients(made, rounds, eps);
-          store_floats<COEFFICIENTS>(coefficients[threadIdx.x], made);
-        }
-        __syncthreads();
-      }
-      if (!done) {
-        if (PARTS && !LOOPS) mix(old, own_coefficients + STREAMS), pin_all<STREAMS * 8>(old);
-        projection.split();
-        pdl_wait();
-        if (LOGITS) turn = load_fresh(turns + blockIdx.x);
-      }
+  for (int done = 0; done <= own_turns; done++) {
+    const int base = first_token + done * stride, last = base - stride;
+    float output[8];
+    if (PARTS && done < own_turns) {
+      if (LOOPS && done % (THREADS / AT_ONCE) == 0) prepare_coefficients(base, threadIdx.x);
       if (LOOPS) prefetch(branch, base + stride, tokens, segment * SEGMENT);
-      if (PARTS) branch.sum(output, token, adjacent);
+      branch.sum(output, min(base + g, tokens - 1), column);
     }
 
     if (LOGITS && done) {
-      const int last = base - stride;
+      const u32 turn = taken + done;
 #pragma unroll 1
       for (int i = warp; i < min(AT_ONCE, tokens - last); i += WARPS)
-        totals.finish(factors[i], new_logits + (last + i) * (LOGITS - STREAMS), slots() + i * PITCH,
-                      turn, read);
-      __syncthreads();
+        totals.finish(factors[i], new_logits + (last + i) * (LOGITS - STREAMS),
+                      slots(turn) + i * PITCH, turn, read);
+    }
+    if (LOOPS || done) sync_first<THREADS>();
+    if (LOGITS && done) {
       float sums[8] = {};
       u32 pairs[4];
 #pragma unroll
@@ -298,38 +293,39 @@ hc_mix(float* streams, BlockOutput branch, const float* old_logits, int rounds, 
         pairs[i / 2] = to_bf16x2(sums[i] * gains[i], sums[i + 1] * gains[i + 1]);
       swap_halves<4>(pairs);
       if (last + g < tokens)
-        *(uint4*)(x + (size_t)(last + g) * HIDDEN + adjacent) =
+        *(uint4*)(x + (size_t)(last + g) * HIDDEN + column) =
             make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
-    if (!writes) break;
+    if (done == own_turns) break;
 
+    const float* own = coefficients[done * AT_ONCE % THREADS + min(g, tokens - 1 - base)];
     if (LOOPS) {
       wait_for_copies();
 #pragma unroll
       for (int i = 0; i < 2 * STREAMS; i++) *(uint4*)(old + 4 * i) = stage[i * THREADS];
+      if (PARTS) mix(old, own + STREAMS);
       fetch(base + stride);
     }
-    if (PARTS && LOOPS) mix(old, own_coefficients + STREAMS);
+    // This adds no bit. It keeps the assembler from delaying the load of `taken`.
+    if (PARTS && !LOOPS)
+      output[0] = __uint_as_float(__float_as_uint(output[0]) | (taken & rows >> 31));
     if (PARTS) swap_halves<8>(output);
 #pragma unroll
     for (int i = 0; i < STREAMS * 8; i++)
-      v[i] = PARTS ? fmaf(own_coefficients[i / 8], output[i % 8], old[i]) : old[i];
-    if (LOGITS) {
-      projection.multiply(by_warp[warp], v);
-      __syncthreads();
-      turn++;
+      v[i] = PARTS ? fmaf(own[i / 8], output[i % 8], old[i]) : old[i];
+    if (LOGITS) projection.multiply(by_warp[warp], v);
+    sync_first<THREADS>();
 #pragma unroll 1
-      for (int i = threadIdx.x; i < min(AT_ONCE, tokens - base) * PITCH; i += THREADS) {
-        float halves[2] = {};
+    for (int i = threadIdx.x; LOGITS && i < min(AT_ONCE, tokens - base) * PITCH; i += THREADS) {
+      float halves[2] = {};
 #pragma unroll
-        for (int from = 0; from < WARPS; from++) halves[from / 4] += (&by_warp[from][0][0])[i];
-        const u32 word = __float_as_uint(halves[0] + halves[1]);
-        BlockExchange{slots(), turn}.publish<1>(segment * SLOT + i, &word);
-      }
+      for (int from = 0; from < WARPS; from++) halves[from / 4] += (&by_warp[from][0][0])[i];
+      const u32 word = __float_as_uint(halves[0] + halves[1]), turn = taken + done + 1;
+      BlockExchange{slots(turn), turn}.publish<1>(segment * SLOT + i, &word);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * STREAMS; i++)
-      if (PARTS && base + g < tokens) store_floats<4>(own + i / 2 * HIDDEN + i % 2 * 8, v + 4 * i);
+    for (int j = 0; j < STREAMS; j++)
+      if (PARTS && base + g < tokens) store_interleaved(streams_of(base) + j * HIDDEN, v + 8 * j);
   }
-  if (LOGITS && threadIdx.x == 0) turns[blockIdx.x] = turn;
+  if (LOGITS && threadIdx.x == 0) turns[blockIdx.x] = taken + own_turns;
 }

@@ -4,18 +4,23 @@
 
 constexpr int STREAMS = 4, COEFFICIENTS = STREAMS + STREAMS * STREAMS;
 
-// Scales the rows of a square matrix to sum to one, or with strides (1, STREAMS) its columns.
-template <int BETWEEN, int WITHIN>
-DEVICE void normalize(float* matrix, float eps) {
+// The factors of a square matrix's rows, or of its columns, and their reciprocals.
+struct Scaling {
+  float factors[STREAMS] = {1.f, 1.f, 1.f, 1.f}, divisors[STREAMS] = {1.f, 1.f, 1.f, 1.f};
+
+  // Divides each scaled row by its sum plus `eps`, or with strides (1, STREAMS) each column.
+  template <int BETWEEN, int WITHIN>
+  DEVICE void update(const float* matrix, const Scaling& across, float eps) {
 #pragma unroll
-  for (int i = 0; i < STREAMS; i++) {
-    float* v = matrix + i * BETWEEN;
-    const float factor =
-        fast_reciprocal((v[0] + v[WITHIN]) + (v[2 * WITHIN] + v[3 * WITHIN] + eps));
+    for (int i = 0; i < STREAMS; i++) {
+      divisors[i] *= eps;
 #pragma unroll
-    for (int j = 0; j < STREAMS; j++) v[j * WITHIN] *= factor;
+      for (int j = 0; j < STREAMS; j++)
+        divisors[i] = fmaf(matrix[i * BETWEEN + j * WITHIN], across.factors[j], divisors[i]);
+      factors[i] = fast_reciprocal(divisors[i]);
+    }
   }
-}
+};
 
 // Turns logits into coefficients in place: STREAMS for the output, then the mixing matrix.
 DEVICE void make_coefficients(float* coefficients, int rounds, float eps) {
@@ -26,13 +31,18 @@ DEVICE void make_coefficients(float* coefficients, int rounds, float eps) {
     const float top = fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3]));
 #pragma unroll
     for (int j = 0; j < STREAMS; j++) v[j] = fast_exp2((v[j] - top) * LOG2_E);
+    const float factor = fast_reciprocal((v[0] + v[1]) + (v[2] + v[3]));
+#pragma unroll
+    for (int j = 0; j < STREAMS; j++) v[j] = v[j] * factor + eps;
     coefficients[i] = 2.f * fast_sigmoid(coefficients[i]);
   }
-  normalize<STREAMS, 1>(matrix, 0.f);
-#pragma unroll
-  for (int i = 0; i < STREAMS * STREAMS; i++) matrix[i] += eps;
-  normalize<1, STREAMS>(matrix, eps);
+  // The iterations change only a factor for each row and each column.
+  Scaling rows, columns;
+  columns.update<1, STREAMS>(matrix, rows, eps);
 #pragma unroll 1
   for (int round = 1; round < rounds; round++)
-    normalize<STREAMS, 1>(matrix, eps), normalize<1, STREAMS>(matrix, eps);
+    rows.update<STREAMS, 1>(matrix, columns, eps), columns.update<1, STREAMS>(matrix, rows, eps);
+#pragma unroll
+  for (int i = 0; i < STREAMS * STREAMS; i++)
+    matrix[i] = matrix[i] * rows.factors[i / STREAMS] * columns.factors[i % STREAMS];
 }

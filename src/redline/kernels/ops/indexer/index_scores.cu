@@ -7,14 +7,13 @@
 //
 // Scores are stored as sort keys, padded with zeros to a multiple of 64.
 //
-//   KEY_*    the keys' format; see cache_rows.cuh
-//   RATIO    tokens for each key
-//   HEADS    the indexer's heads
-//   FRESH    whether the keys that this step made are not settled
-//   WARPS    a multiple of four
-//   GROUP    1 if no two tokens belong to one request
-//   WGMMA_TOKENS  the tokens in one wgmma, an even number; or 0 to use mma, which gives the same
-//   bits
+//   KEY_*         the keys' format; see cache_rows.cuh
+//   RATIO         tokens for each key
+//   HEADS         the indexer's heads
+//   FRESH         whether the keys that this step made are not settled
+//   WARPS         a multiple of four
+//   GROUP         1 if no two tokens belong to one request
+//   WGMMA_TOKENS  the tokens in one wgmma, one or an even number; 0 uses mma, with the same bits
 #include "cache_rows.cuh"
 #include "ring.cuh"
 #include "scores.cuh"
@@ -25,6 +24,7 @@ constexpr int THREADS = WARPS * 32, TILES = (HEADS + 7) / 8, ROWS = GROUP * 8 * 
 constexpr int WARP_KEYS = 16;  // this many keys are contiguous, at any ratio up to 4
 constexpr int ITEM_KEYS = 4 * WARP_KEYS, STAGE_BYTES = WARP_KEYS * Key::BYTES;
 
+// The first lane's value, which the compiler then knows to be the same in all lanes.
 template <typename T>
 DEVICE T uniform(T value) {
   return __shfl_sync(ALL_LANES, value, 0);
@@ -112,9 +112,9 @@ struct Keys {
   DEVICE u32 any_bits() const {
     u32 any = __float_as_uint(scale);
 #pragma unroll
-    for (int i = 0; i < KEY_WIDTH / 8; i++)
-      if (Key::NARROW || i / 2 % 2 == 0)
-        any |= operands[i / 2][i % 2] | (Key::NARROW ? operands[i / 2][2 + i % 2] : 0);
+    for (int k = 0; k < KEY_WIDTH / 16; k += Key::NARROW ? 1 : 2)
+#pragma unroll
+      for (int i = 0; i < (Key::NARROW ? 4 : 2); i++) any |= operands[k][i];
     return any;
   }
 
@@ -158,8 +158,9 @@ struct Keys {
       pin_all<WGMMA_TOKENS * TILES * 4>(dots);
 #pragma unroll
       for (int i = 0; i < WGMMA_TOKENS; i += 2)
-        finish(first + i, queries.half_score(first + i, dots + i * TILES * 4),
-               queries.half_score(first + i + 1, dots + (i + 1) * TILES * 4));
+        finish(
+            first + i, queries.half_score(first + i, dots + i * TILES * 4),
+            WGMMA_TOKENS > 1 ? queries.half_score(first + i + 1, dots + (i + 1) * TILES * 4) : 0.f);
     }
 #else
 #pragma unroll 1
@@ -228,11 +229,32 @@ struct Plan {
   }
 };
 
-KERNEL(THREADS, 1)
+// How a step's tokens may be divided into rounds.
+struct Rounds {
+  int index, capacity, most_tokens;  // `capacity` counts scores
+
+  DEVICE Round enlarged(const Tokens& batch) const {
+    __shared__ u32 by_warp[WARPS];
+    const int count = load_fresh(batch.count), lane = threadIdx.x % 32;
+    u32 last = 0;
+#pragma unroll 8
+    for (int i = threadIdx.x; i < count; i += THREADS)
+      last = max(last, load_fresh((const u32*)batch.positions + i));
+    by_warp[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, last);
+    __syncthreads();
+    last = __reduce_max_sync(ALL_LANES, by_warp[lane % WARPS]);
+    const int pitch = (last / RATIO / ITEM_KEYS + 1) * ITEM_KEYS;
+    const int size = min(capacity / pitch / 16 * 16, most_tokens);
+    return {index * size, min(max(count - index * size, 0), size), pitch};
+  }
+};
+
+KERNEL(THREADS, GROUP == 1 && WARPS * KEY_WIDTH <= 1024 ? 2 : 1)
 index_scores(const uint4* all_queries, const float* head_weights, Rotations rotations,
-             Tokens tokens, Pool keys, Scores scores, int first_token, int round_tokens,
-             int weight_pitch, int top_k) {
+             Tokens tokens, Pool keys, Scores scores, Round given, Rounds rounds, int weight_pitch,
+             int top_k) {
   __shared__ u64 barriers[WARPS];
+  __shared__ Round round;  // in registers, it would make the main loop spill
   DYNAMIC_SHARED(shared);
   Queries& queries = *(Queries*)shared;
   pdl_release();
@@ -240,11 +262,15 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
   u8* stage = shared + sizeof(Queries) + warp * STAGE_BYTES;
   if (elect_one()) barrier_init(barriers + warp, 1);
   fence_async();
-  Plan plan = {(Plan::Token*)(shared + sizeof(Queries) + WARPS * STAGE_BYTES), round_tokens};
-  const int items = plan.make(tokens, first_token, top_k), share = divide_up(items, gridDim.x);
+  if (scores.enlarged) given = rounds.enlarged(tokens);
+  if (threadIdx.x == 0) round = given;
+  Plan plan = {(Plan::Token*)(shared + sizeof(Queries) + WARPS * STAGE_BYTES), given.tokens};
+  const int items = plan.make(tokens, given.first_token, top_k),
+            share = divide_up(items, gridDim.x);
   const int end = min(items, (int)(blockIdx.x + 1) * share);
 
   for (int item = blockIdx.x * share, phase = 0; item < end;) {
+    plan.count = round.tokens;  // loading it again saves a register
     const Run run = plan.run_of(item);
     const int row = uniform(plan.tokens[run.first].row),
               run_end = uniform(plan.tokens[run.first].end);
@@ -283,7 +309,7 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
 
     __syncthreads();
     pdl_wait();
-    const size_t token = first_token + run.first + own;
+    const size_t token = round.first_token + run.first + own;
     if (Queries::own_token() < run.tokens)
       queries.load(all_queries + token * HEADS * Key::CHUNKS, head_weights + token * weight_pitch,
                    rotation);
@@ -302,7 +328,7 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
       own.score(queries, run.tokens, [&](int i, float score) {
         const int token = run.first + min(i, run.tokens - 1);
         const u32 value = key < plan.visible_to(token) ? sort_key(score) : 0;
-        if (i < run.tokens) scores.all[token * scores.pitch + key] = value;
+        if (i < run.tokens) scores.all[token * round.pitch + key] = value;
         if (i < run.tokens && sampled)
           scores.samples[token * scores.sample_pitch + (key >> scores.shift)] = value;
       });
@@ -310,5 +336,6 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
   }
   if (blockIdx.x < gridDim.x - 1) return;
   pdl_wait();
-  for (int i = threadIdx.x; i < round_tokens; i += THREADS) scores.arrivals[i] = 0;
+  for (int i = threadIdx.x; i < round.tokens; i += THREADS) scores.arrivals[i] = 0;
+  if (scores.enlarged && threadIdx.x == 0) *scores.enlarged = round;
 }
