@@ -90,7 +90,7 @@ def test_a_width_of_an_odd_number_of_128s_gives_the_same_bits(gpu, form):
         ("sigmoid", 0.5, ("nvfp4", "bf16"), GLM_FLASH, (512, 256, 33, 2)),
         ("sqrtsoftplus", 0.5, ("mxfp4", "fp8"), DEEPSEEK, (512, 256, 5, 2)),
         ("hash", 0.5, ("nvfp4", "fp8"), DEEPSEEK, (512, 256, 5, 2)),
-        # With a single expert, an emulated block has so few tiles that its warps take turns.
+        # With a single expert, an emulated block has so few tiles that a stage holds several steps.
         ("sigmoid", None, ("nvfp4", "nvfp4"), GLM, (2560, 256, 5, 1)),
         ("sqrtsoftplus", 0.5, ("fp8", "fp8"), DEEPSEEK, (2048, 256, 5, 1)),
     ],

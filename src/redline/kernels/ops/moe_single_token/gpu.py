@@ -102,7 +102,8 @@ class SingleTokenMoe:
             *(fit.stages, fit.shared_stages, fit.routed_bytes),
             prefetch.to_struct(_PREFETCH_MIB, PrefetchPart.ENDS),
             cycles_per_kib(HOPPER_PACE, card.sm_count),
-            shared=fit.shared_bytes,
+            # With half an SM's memory or less, two blocks could land on one SM.
+            shared=max(fit.shared_bytes, card.shared_bytes // 2 + 1024),
         )
         return branch
 

@@ -38,7 +38,7 @@ struct __align__(16) BlockState {
   u32 x[HIDDEN / 2], inner[WIDTH / 2], shared_inner[SHARED_WIDTH / 2 + 4];
   Candidate candidates[LOGITS];
   u64 has_x, has_candidates, has_inner;  // barriers at which all WARPS warps arrive
-  u64 has_router, has_expert, has_shared_inner;
+  u64 has_router, has_shared_inner;
   int expert;
   u32 launch;
 };
@@ -123,6 +123,9 @@ DEVICE int chosen_expert(BlockState& state, const Rule& rule, int choice) {
   return expert;
 }
 
+// The routed warps meet their loader here, and sleep until it has set `BlockState::expert`.
+DEVICE void wait_for_expert() { sync_first<(ROUTED_LOADER + 1) * 32>(); }
+
 DEVICE void write_weights(BlockState& state, const Rule& rule, float* weights, float* gate_logit) {
   const int lane = threadIdx.x % 32;
   int id = -1;
@@ -145,7 +148,7 @@ moe_single_token(const uint4* x, const int* count, const u8* router, Experts rou
   const bool is_busy = blockIdx.x < BUSY_BLOCKS;
   Ring ring(&state + 1, stages), shared_ring(ring.barriers + 2 * stages, shared_stages);
   if (elect_one())
-    for (int i = 0; warp == SHARED_WARP && i < 6; i++)
+    for (int i = 0; warp == SHARED_WARP && i < 5; i++)
       barrier_init(&state.has_x + i, i < 3 ? WARPS : 1);
   shared_ring.prepare(1, 1), ring.init(1, WARPS);
   if (!tokens) return pdl_wait();
@@ -165,7 +168,7 @@ moe_single_token(const uint4* x, const int* count, const u8* router, Experts rou
     warp_arrive(&state.has_candidates);
     if (threadIdx.x == 0) launches[blockIdx.x] = exchange.launch;
     if (!is_busy) return;
-    barrier_wait(&state.has_expert, 0);
+    wait_for_expert();
     ExpertStream<RoutedTeam>{routed, state.expert, memory, ring}.multiply(
         warp, state.x, state.inner, &state.has_inner, exchange,
         ROUTED_INNER_AT + choice * (WIDTH / 2), values + choice * (HIDDEN / 2));
@@ -174,7 +177,7 @@ moe_single_token(const uint4* x, const int* count, const u8* router, Experts rou
     if (!is_busy) return;
     const int expert = chosen_expert(state, rule, choice);
     if (threadIdx.x % 32 == 0) state.expert = expert;
-    warp_arrive(&state.has_expert);
+    wait_for_expert();
     ExpertStream<RoutedTeam>{routed, expert, memory, ring}.load(pace);
     barrier_wait(&state.has_inner, 0), prefetch.issue(0, BUSY_BLOCKS);
   } else if (warp == SHARED_LOADER) {

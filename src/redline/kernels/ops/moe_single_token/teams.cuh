@@ -119,6 +119,8 @@ struct ExpertStream {
       const Scales<FORM> scales = next;
       next = scales_of(n + 1, warp);
       if (n == Team::FIRSTS) {
+        // Warps without a tile sleep here. Polling would slow those that have one.
+        if constexpr (Team::SIZE > 1) sync_first<Team::SIZE * 32>();
         exchange.receive<Team::INNER / 2, Team::SIZE * 32>(inner, first_inner, warp * 32 + lane);
         warp_arrive(has_inner), barrier_wait(has_inner, 0);
       }
