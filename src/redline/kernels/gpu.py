@@ -71,7 +71,7 @@ class GpuKernels:
         self.store_kv = self.gqa_attend.store
         self.delta_net = DeltaRule(runtime, self.gemms.prefetch_order)
         self.locate_tokens = partial(mla.locate_tokens, runtime)
-        self.store_latents = partial(mla.store_latents, runtime)
+        self.store_latents = mla.LatentStore(runtime)
         self.index_topk = partial(index_topk, runtime)
         attention = SparseAttention(runtime)
         self.mla_attend, self.compressed_attend = attention.mla, attention.compressed

@@ -330,7 +330,7 @@ class Kernels(Protocol):
         pool: int = 1,
         picked_at: Tensor | None = None,
     ) -> Tensor:
-        """MLA over the picked cache rows. The cache and the picks must be settled.
+        """MLA over the picked cache rows. The cache must be settled.
 
         A head's query is its part of `absorbed`, then the rotated end of its part of `queries`.
         A cache row is the key, and without its rotated end it is the value.
@@ -357,7 +357,7 @@ class Kernels(Protocol):
 
         Without `picks`, all visible entries count. A query is RMS-normed and its end is rotated.
         A cache row is both key and value, so the result's end is rotated back. `rows` are this
-        step's, from `store_latents`. They, the cache and the picks must be settled. With
+        step's, from `store_latents`. They and the cache must be settled, but not the picks. With
         `batch.block`, a token's window ends at the last token of its block.
         """
 

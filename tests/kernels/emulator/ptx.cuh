@@ -33,6 +33,7 @@ inline void between_polls() {
 }
 inline void fence_async() { emulator::end_reading(); }
 inline void wait_for_copies() {}
+inline void prefetch_line(const void*) {}
 inline void prefetch_l2(const void*, int bytes) {
   emulator::require(bytes % 16 == 0, "odd prefetch");
 }

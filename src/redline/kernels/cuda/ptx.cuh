@@ -201,6 +201,8 @@ DEVICE void load_system_pair(u64* r, const u64* p) {
 // Call this in a loop that polls for what another rank will write. Only the emulator needs it.
 DEVICE void between_polls() {}
 
+DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
 DEVICE void prefetch_l2(const void* p, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
 }

@@ -57,14 +57,16 @@ _EVERY_KIND = [
 # On Hopper, the first tokens of these score all their rows, and the last ones gather their picks.
 _LONG_PROMPTS = (
     SparseCase(1, 8, "bf16", 10_400, 2048, tokens=2200),
-    SparseCase(1, 16, "fp8_e4m3", 8400, 512, tokens=1100, pool=4),
-    SparseCase(4, 8, "bf16", 10_400, 512, tokens=2200),
+    SparseCase(1, 16, "fp8_e4m3", 6400, 512, tokens=1100, pool=4),
+    SparseCase(4, 8, "bf16", 13_000, 512, tokens=2200),
 )
+# A step of a few generated tokens ends an entry of 128.
+_ENTRY_ENDS = [SparseCase(128, 16, "bf16", 1100, 0, tokens=count) for count in (256, 258)]
 FULL = Sizes(
     (1, 3, 13, 2, 8, 32, 64, 100, 256, 700, 2100),
     *(2048, 768, 128, 8, ((32, 4, 128), (9, 3, 64), (32, 2, 256)), 9000, 151_936),
     ((16, 64), (2, 4)),
-    (*_EVERY_KIND, *_LONG_PROMPTS),
+    (*_EVERY_KIND, *_LONG_PROMPTS, *_ENTRY_ENDS),
     (64, 16),
 )
 

@@ -153,7 +153,6 @@ class _Layer:
             picks = kernels.index_topk(
                 x["index"], x["weights"], self.case.picks, rotations, cache, batch
             )
-            settle(batch.count)
         if cache.layer.window is None or rows is None:
             assert picks is not None
             given = x["absorbed"], x["queries"], picks, _SCALE, rotations

@@ -47,11 +47,13 @@ class CompressedAttention(AttentionLayer):
             down, self._norms, rotations, cache, batch, pooled, slot_tokens
         )
         assert rows is not None and slot_tokens is not None
-        picks = None
         if self._spec.indexed:  # what is left of `plain` is the indexer's head weights
+            start_queries = self._queries.overlapped(latent, count)
             index_queries, top_k = self._index_queries(latent, count), self._spec.indexer.top_k
             picks = kernels.index_topk(index_queries, plain, top_k, rotations, cache, batch)
-        queries = self._queries(latent, count)
+            queries = start_queries()
+        else:
+            picks, queries = None, self._queries(latent, count)
         # DSpark's block sees a whole window before it as well as itself, and is never cached.
         window = self._spec.window + batch.block
         given = queries, rows, picks, self._sinks, window

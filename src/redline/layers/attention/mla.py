@@ -55,14 +55,16 @@ class Mla(AttentionLayer):
         else:
             queries = self._queries(latent, count)
         assert step.picks is not None
-        absorbed = kernels.batched_gemm(queries, self._absorb, count)
+        # The two small GEMMs settle nothing, so the output projection starts on its weights early.
+        absorbed = kernels.batched_gemm(queries, self._absorb, count, settles=False)
         mixed = kernels.mla_attend(
             absorbed, queries, step.picks, spec.scale, *where, spec.indexer.pool, picked_at
         )
         if shared and not shared.reused:
             shared.picks.copy_(step.picks)
             shared.positions.copy_(step.batch.positions)
-        return BlockOutput(self._out(kernels.batched_gemm(mixed, self._expand, count), count))
+        values = kernels.batched_gemm(mixed, self._expand, count, settles=False)
+        return BlockOutput(self._out(values, count))
 
     def store(self, x: Tensor, cache: SparseCache, batch: Batch) -> None:
         self.begin(step := ForwardPass(batch))

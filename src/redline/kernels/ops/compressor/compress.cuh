@@ -32,23 +32,28 @@ DEVICE void measure(float* means, float* factors, const float* const* inputs, fl
   __syncthreads();
 }
 
-// Stores an entry of the format `Row`, if the token is the last of RATIO. The block's first
-// Row::WIDTH threads call this, and the others must end. Each averages one channel, taking the
-// tokens in order.
-template <typename Row>
-DEVICE void compress_entry(const Compressor& compressor, int token, const Rotations& rotations,
-                           const Tokens& tokens) {
+// Where the blocks that share an entry's channels meet. `arrivals` is 0 between launches.
+struct Meeting {
+  float* means;
+  int* arrivals;
+};
+
+// Stores an entry of the format `Row` for a token that is the last of RATIO, at position `end` - 1.
+// The block's first Row::WIDTH threads call this, and the others must end. Each averages one
+// channel, taking the tokens in order. With several SHARES, a block averages only its own `share`
+// of the channels, and the last one to finish stores the entry.
+template <typename Row, int SHARES = 1>
+DEVICE void compress_entry(const Compressor& compressor, int row, int end,
+                           const Rotations& rotations, const Tokens& tokens, int share = 0,
+                           Meeting meeting = {}) {
   constexpr int WIDTH = Row::WIDTH, VALUES = (1 + OVERLAP) * WIDTH;
   const auto& [offsets, gain, bias, tail, pool, eps] = compressor;
   __shared__ const float* inputs[POOLED];
   __shared__ float entry[WIDTH];
   // How many of the last inputs come from this step; earlier ones are summed before pdl_wait().
   __shared__ int of_this_step;
-  const int end = token < load_fresh(tokens.count) ? load_fresh(tokens.positions + token) + 1 : 0;
-  if (!end || end % RATIO) return blockIdx.x ? void() : pdl_wait();
   if (threadIdx.x == 0) of_this_step = 1;
   __syncthreads();
-  const int row = load_fresh(tokens.rows + token);
   if (threadIdx.x < POOLED) {
     const int position = max(end - POOLED + (int)threadIdx.x, 0);
     const u8* kept = tail.slot(row, position);
@@ -57,7 +62,7 @@ DEVICE void compress_entry(const Compressor& compressor, int token, const Rotati
         (const float*)(fresh < 0 ? kept : tail.fresh + (size_t)fresh * tail.fresh_pitch);
     if (fresh >= 0) {
       atomicMax(&of_this_step, POOLED - (int)threadIdx.x);
-    } else {
+    } else if (SHARES == 1) {
       prefetch_l2(kept, 8 * VALUES);
       prefetch_l2(offsets + threadIdx.x % RATIO * VALUES, 4 * VALUES);
     }
@@ -67,6 +72,13 @@ DEVICE void compress_entry(const Compressor& compressor, int token, const Rotati
   const float own_gain = load_fresh(gain + threadIdx.x);
   const float own_bias = LAYER_NORM ? load_fresh(bias + threadIdx.x) : 0.f;
   __syncthreads();
+  if (SHARES > 1 && threadIdx.x < 3 * POOLED) {
+    const int i = threadIdx.x / 3, part = threadIdx.x % 3;
+    const float* from = part < 2 ? inputs[i] + part * VALUES : offsets + i * VALUES;
+#pragma unroll
+    for (int at = 0; at < WIDTH / SHARES; at += 32)
+      prefetch_line(from + share * (WIDTH / SHARES) + at);
+  }
 #if LAYER_NORM
   __shared__ float means[POOLED], factors[POOLED];
   pdl_wait();
@@ -74,7 +86,8 @@ DEVICE void compress_entry(const Compressor& compressor, int token, const Rotati
 #endif
 
   float top = -1e30f, total = 0.f, sum = 0.f;
-  for (int first = 0; first < POOLED; first += AT_ONCE) {
+  const bool averages = SHARES == 1 || threadIdx.x / (WIDTH / SHARES) == share;
+  for (int first = 0; first < POOLED && averages; first += AT_ONCE) {
     float values[AT_ONCE], logits[AT_ONCE], added[AT_ONCE], new_top = top;
     auto channel = [&](int i) { return (first + i) / RATIO * WIDTH + threadIdx.x; };
 #pragma unroll
@@ -103,7 +116,13 @@ DEVICE void compress_entry(const Compressor& compressor, int token, const Rotati
       total += weight, sum = fmaf(weight, values[i], sum);
     }
   }
-  const float mean = sum / total;
+  float mean = sum / total;
+  if constexpr (SHARES > 1) {
+    if (averages) meeting.means[threadIdx.x] = mean;
+    __syncthreads();
+    if (!arrive_last<WIDTH>(meeting.arrivals, 1, SHARES)) return;
+    mean = load_fresh(meeting.means + threadIdx.x);
+  }
   if (LAYER_NORM) {  // the weights sum to one, so the gain and the bias can follow the average
     entry[threadIdx.x] = fmaf(mean, own_gain, own_bias);
   } else {

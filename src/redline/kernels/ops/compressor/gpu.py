@@ -10,6 +10,7 @@ from redline.kernels.layer_weights import Compression
 from redline.spec.layers.cache import Pool, Ring
 
 NO_COMPRESSOR: Struct = None, None, None, NO_RING, (None, 0, 0, 1, 0), 0.0
+NO_DEFINES = {"RATIO": 1, "OVERLAP": 0, "LAYER_NORM": 0}
 
 
 class Compressor:
@@ -30,4 +31,6 @@ class Compressor:
     def launch(self, runtime: Runtime, rotations: Tensor, tokens: Struct) -> None:
         defines = self.defines | format_defines("ROW", self.pool.format)
         build = kernel("ops/compressor/compress.cu", self.pool.format.width, **defines)
-        runtime.launch(build, len(self.x), self.struct, rotations_of(rotations), tokens)
+        tokens_in_all = len(self.x)
+        blocks = max(min(tokens_in_all, 4 * runtime.card.sm_count), -(-tokens_in_all // 32)) | 1
+        runtime.launch(build, blocks, self.struct, rotations_of(rotations), tokens)

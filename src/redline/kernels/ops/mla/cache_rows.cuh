@@ -170,3 +170,13 @@ DEVICE void copy_row(u8* to, const u8* from, int bytes, int thread, int threads)
       if (first + i * threads < bytes / 8) ((uint2*)to)[first + i * threads] = v[i];
   }
 }
+
+// Calls `run` in the whole warp with each lane for which `is_wanted` holds, in order.
+template <typename Run>
+DEVICE void for_each_lane(bool is_wanted, Run run) {
+  u32 waiting = is_wanted ? threadIdx.x % 32 : 32;
+  for (int lane; (lane = __reduce_min_sync(ALL_LANES, waiting)) < 32;) {
+    if (waiting == lane) waiting = 32;
+    run(lane);
+  }
+}

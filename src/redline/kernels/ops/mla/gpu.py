@@ -25,12 +25,11 @@ from redline.spec.step import PAGE_TOKENS
 _VALUES, _THREADS = 512, 384
 # These sizes mirror sparse_attention.cu, splits.cuh and merge_splits.cu.
 _KEYS, _SPLIT_KEYS, _MAX_SPLITS, _MERGE_THREADS = 32, 64, 32, 64
-_TILE_SCORE_BYTES, _BARRIER_BYTES, _STATIC_BYTES = 2048, 32, 1024
+_TILE_SCORE_BYTES, _BARRIER_BYTES, _STATIC_BYTES, _MAX_STAGES = 2048, 32, 1024, 5
 # These mirror masked_attention.cu. A slot holds the sums of one group of query rows.
 _GROUP_ROWS, _SPLIT_ENTRIES, _SLOT_FLOATS, _HANDOVER_BYTES = 64, 2048, 8 * 33 * 128, 9216
 _SLOTS_PER_SM = 2
-_MASK_STEP = 256  # positions; masks are read in words of 64 bits, and a bit has up to four
-_MAX_STAGES = 5
+_MASK_STEP = 256  # masks are read 64 bits at a time, and a bit stands for up to four positions
 
 
 class _Call(NamedTuple):
@@ -67,12 +66,13 @@ class _Call(NamedTuple):
         return sizes | {"QUERY_DIM": query_dim} | format_defines("ROW", self.row)
 
 
-def masked_reach(heads: int, picked_tokens: int) -> int:
-    """On Hopper, the position from which it is faster to gather a prompt token's own picks.
+def _masked_reach(call: _Call) -> int:
+    """The position from which it is faster to gather a prompt token's picks than to mask them.
 
-    Gathering costs the same for 8 heads as for 16, whereas scoring every row costs by the head.
+    Gathering costs about as much for 8 heads as for 16, but scoring every row costs by the head.
     """
-    return -(-picked_tokens * (5 if heads <= 8 else 4) // _MASK_STEP) * _MASK_STEP
+    entries = (call.window + call.top_k * call.pool) * (5 if call.heads <= 8 else 3)
+    return -(-entries * call.ratio // _MASK_STEP) * _MASK_STEP
 
 
 class SparseAttention:
@@ -153,7 +153,7 @@ class SparseAttention:
         reach = batch.tables.pages.shape[1] * PAGE_TOKENS
         if call.picks is not None:
             picks = PickedBlocks(call.picks, call.ratio * call.pool)
-            reach = masked_reach(call.heads, call.top_k * picks.size)
+            reach = _masked_reach(call)
             masks = mask_picks(runtime, picks, reach, batch)
         splits = -(-(reach // call.ratio) // _SPLIT_ENTRIES) if call.ratio else 1
         groups = -(-len(out) * call.heads // _GROUP_ROWS)
@@ -163,24 +163,12 @@ class SparseAttention:
         slots = groups if pieces > 1 else blocks
         partials = out.new_empty(slots * _SLOT_FLOATS * (splits > 1), dtype=torch.float32)
         masked, words = (batch.prompt_count, reach), 0 if masks is None else masks.shape[1]
+        sizes = {"MASK_WORDS": words, "SPLIT_TILES": _SPLIT_ENTRIES // _GROUP_ROWS}
+        rows = call.tokens, call.ring, call.entries
         runtime.launch(
-            kernel(
-                "ops/mla/masked_attention.cu",
-                _THREADS,
-                **call.defines,
-                MASK_WORDS=words,
-                SPLIT_TILES=_SPLIT_ENTRIES // _GROUP_ROWS,
-            ),
+            kernel("ops/mla/masked_attention.cu", _THREADS, **call.defines, **sizes),
             blocks,
-            (
-                call.query_struct,
-                call.rotations,
-                call.tokens,
-                call.ring,
-                call.entries,
-                masked,
-                call.ratio,
-            ),
+            (call.query_struct, call.rotations, *rows, masked, call.ratio),
             *(call.sinks, masks, partials, self._counters, out, pieces),
             shared=3 * _GROUP_ROWS * 2 * call.row.width + _HANDOVER_BYTES,
         )
@@ -195,7 +183,7 @@ class SparseAttention:
         splits = min(splits, _MAX_SPLITS)
         # A block takes only eight heads if that fills SMs that would be idle.
         eights = tokens * -(-call.heads // 8)
-        spare_sms = eights * splits <= sm_count or sm_count // 3 < eights <= sm_count
+        spare_sms = eights * splits <= sm_count or sm_count // 2 < eights <= sm_count
         tiles = 1 if call.heads <= 8 or spare_sms else 2
         items = tokens * -(-call.heads // (8 * tiles))
         # The merge launch costs as much as a few splits, and half the SMs already use nearly all
@@ -209,18 +197,13 @@ class SparseAttention:
         stages = min(_MAX_STAGES, (runtime.card.shared_bytes - _STATIC_BYTES) // stage_bytes)
         if pieces == splits:  # few stages leave room for the kernels around this one
             stages = min(stages, 2 if most_keys <= splits * _SPLIT_KEYS and call.top_k else 3)
-        options = {"TILES": tiles, "PIECES": pieces > 1, "OWN_POSITIONS": own_positions is not None}
+        options = {"TILES": tiles, "PIECES": pieces > 1, "DRAFT_BLOCK": block}
+        options["OWN_POSITIONS"] = own_positions is not None
         runtime.launch(
-            kernel(
-                "ops/mla/sparse_attention.cu",
-                _THREADS,
-                **call.defines,
-                **options,
-                DRAFT_BLOCK=block,
-            ),
+            kernel("ops/mla/sparse_attention.cu", _THREADS, **call.defines, **options),
             min(items * pieces, sm_count),
             *(call.query_struct, call.picks, call.sinks, call.rotations),
-            (call.tokens, masked, call.ratio, call.top_k, pieces),
+            (call.tokens, masked, tokens, call.ratio, call.top_k, pieces),
             *(call.ring, call.entries, stored, out, stages, own_positions),
             shared=stages * stage_bytes,
         )

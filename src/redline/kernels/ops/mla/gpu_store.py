@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from redline.kernels.batch import Arena, Batch, SparseCache
@@ -16,9 +17,11 @@ from redline.kernels.gpu_rows import (
     tokens_of,
 )
 from redline.kernels.layer_weights import Compression, LatentNorms
-from redline.kernels.ops.compressor.gpu import NO_COMPRESSOR, Compressor
+from redline.kernels.ops.compressor.gpu import NO_COMPRESSOR, NO_DEFINES, Compressor
 from redline.spec.layers.cache import Ring
+from redline.spec.step import PAGE_TOKENS
 
+_SHARES = 8
 _LOCATE = kernel("ops/mla/locate_tokens.cu", 256)
 
 
@@ -37,62 +40,73 @@ def caches_window_first(batch: Batch) -> bool:
     return batch.decoding and not batch.block
 
 
-def store_latents(
-    runtime: Runtime,
-    x: Tensor,
-    norms: LatentNorms,
-    rotations: Tensor,
-    cache: SparseCache,
-    batch: Batch,
-    pooled: Sequence[tuple[Tensor, Compression]] = (),
-    slot_tokens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, list[tuple[Ring, Tensor]]]:
-    (arena, layer), rank, has_key = cache, len(norms.query_gain), norms.key_gain is not None
-    target, tokens = layer.window or layer.entries, tokens_of(batch, slot_tokens)
-    assert target is not None
-    row, queries = target.format, x.new_empty(len(x), rank)
-    rows, window, rings = None, NO_RING, []
-    if layer.window:
-        rows = arena.data.new_empty(len(x), row.nbytes)
-        if caches_window_first(batch):
-            window = ring_of(arena, layer.window, rows)
-        else:
-            rings.append((layer.window, rows))
+class LatentStore:
+    """Launches store_latents.cu, and compress.cu where a step is too large for one launch."""
 
-    compressors = [
-        Compressor(*given, arena, *where)
-        for given, where in zip(pooled, layer.compressed, strict=False)
-    ]
-    blocks = len(x) * (1 + len(compressors))
-    fused = compressors if batch.decoding and blocks <= 2 * runtime.card.sm_count else []
-    of_rows, of_keys = (
-        next((each.struct for each in fused if each.pool is pool), NO_COMPRESSOR)
-        for pool in (layer.entries, layer.keys)
-    )
-    defines = {"RANK": rank, "NORMED": len(norms.row_gain), "HAS_KEY": has_key}
-    defines |= format_defines("ROW", row) | format_defines("KEY", layer.keys and layer.keys.format)
-    defines |= fused[0].defines if fused else {"RATIO": 1, "OVERLAP": 0, "LAYER_NORM": 0}
-    defines["COMPRESS_ROWS"] = of_rows is not NO_COMPRESSOR
-    defines["COMPRESS_KEYS"] = of_keys is not NO_COMPRESSOR
-    warps = -(-rank // 256) + -(-row.width // 256) + has_key + 4 * bool(fused)
-    threads = max(32 * warps, row.width * defines["COMPRESS_ROWS"])
-    runtime.launch(
-        kernel("ops/mla/store_latents.cu", threads, **defines),
-        blocks if fused else len(x),
-        *(x, norms.query_gain, norms.row_gain, norms.key_gain, norms.key_bias),
-        *(
-            rotations_of(rotations),
-            tokens,
-            pool_of(arena, layer.entries),
-            pool_of(arena, layer.keys),
-        ),
-        *(window, of_rows, of_keys, queries, rows),
-        *(x.stride(0) // 8, float(norms.eps), float(norms.key_eps)),
-    )
-    for each in [] if fused else compressors:
-        each.launch(runtime, rotations, tokens)
-        rings.append((each.tail, each.x))
-    return queries, rows, rings
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._arrivals = torch.zeros(
+            runtime.card.sm_count, dtype=torch.int32, device=runtime.device
+        )
+
+    def __call__(
+        self,
+        x: Tensor,
+        norms: LatentNorms,
+        rotations: Tensor,
+        cache: SparseCache,
+        batch: Batch,
+        pooled: Sequence[tuple[Tensor, Compression]] = (),
+        slot_tokens: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None, list[tuple[Ring, Tensor]]]:
+        runtime, (arena, layer), rank = self._runtime, cache, len(norms.query_gain)
+        target, tokens = layer.window or layer.entries, tokens_of(batch, slot_tokens)
+        assert target is not None
+        row, queries = target.format, x.new_empty(len(x), rank)
+        rows, window, rings = None, NO_RING, []
+        if layer.window:
+            rows = arena.data.new_empty(len(x), row.nbytes)
+            if caches_window_first(batch):
+                window = ring_of(arena, layer.window, rows)
+            else:
+                rings.append((layer.window, rows))
+
+        pairs = zip(pooled, layer.compressed, strict=False)
+        compressors = [Compressor(*given, arena, *where) for given, where in pairs]
+        is_small = len(x) * (1 + len(compressors)) <= 2 * runtime.card.sm_count
+        fused = compressors if batch.decoding and is_small else []
+        of_rows, of_keys = (
+            next((each for each in fused if each.pool is pool), None)
+            for pool in (layer.entries, layer.keys)
+        )
+        shares = self._shares(of_rows.pool.ratio, len(x)) if of_rows else 0
+        means = x.new_empty(len(x) * (shares > 1), row.width, dtype=torch.float32)
+        has_key, pools = norms.key_gain is not None, (layer.entries, layer.keys)
+        defines = {"RANK": rank, "NORMED": len(norms.row_gain), "HAS_KEY": has_key}
+        defines |= format_defines("ROW", row) | {"ROW_SHARES": shares}
+        defines |= format_defines("KEY", layer.keys.format if layer.keys else None)
+        defines |= {"COMPRESS_KEYS": bool(of_keys)} | (fused[0].defines if fused else NO_DEFINES)
+        warps = -(-rank // 256) + -(-row.width // 256) + has_key + 4 * bool(fused)
+        runtime.launch(
+            kernel(
+                "ops/mla/store_latents.cu", max(32 * warps, row.width * bool(shares)), **defines
+            ),
+            len(x) * (1 + shares + bool(of_keys)),
+            *(x, norms.query_gain, norms.row_gain, norms.key_gain, norms.key_bias),
+            *(rotations_of(rotations), tokens, *(pool_of(arena, pool) for pool in pools), window),
+            *(each.struct if each else NO_COMPRESSOR for each in (of_rows, of_keys)),
+            *((means, self._arrivals), queries, rows),
+            *(x.stride(0) // 8, float(norms.eps), float(norms.key_eps)),
+        )
+        for each in [] if fused else compressors:
+            each.launch(runtime, rotations, tokens)
+            rings.append((each.tail, each.x))
+        return queries, rows, rings
+
+    def _shares(self, ratio: int, tokens: int) -> int:
+        """One SM takes 15 us to read the inputs of an entry of 128 tokens, so idle SMs help it."""
+        fits = tokens * (1 + _SHARES) <= self._runtime.card.sm_count
+        return _SHARES if ratio > PAGE_TOKENS and fits else 1
 
 
 def store_rings(
@@ -105,9 +119,10 @@ def store_rings(
     if not rings:
         return
     given = [ring_of(arena, *each) for each in rings] + [NO_RING] * (3 - len(rings))
-    blocks = {True: 0 if batch.decoding else len(arena.snapshots), False: len(batch.rows)}
-    for of_snapshots, count in blocks.items():
+    counts = {True: 0 if batch.decoding else len(arena.snapshots), False: len(batch.rows)}
+    for of_snapshots, count in counts.items():
         if count:
-            build = kernel("ops/mla/store_rings.cu", 256, SNAPSHOTS=of_snapshots)
-            rest = len(rings), arena.snapshots, arena.snapshot_count
-            runtime.launch(build, count * len(rings), tokens_of(batch, slot_tokens), *given, *rest)
+            each = 8 if count > 2 * runtime.card.sm_count and not of_snapshots else 1
+            build = kernel("ops/mla/store_rings.cu", 256, TOKENS=each, SNAPSHOTS=of_snapshots)
+            blocks, rest = -(-count // each) * len(rings), (arena.snapshots, arena.snapshot_count)
+            runtime.launch(build, blocks, tokens_of(batch, slot_tokens), *given, len(rings), *rest)

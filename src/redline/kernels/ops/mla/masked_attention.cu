@@ -154,14 +154,17 @@ DEVICE void load_unit(const Inputs& in, const Unit& unit, int row, bool has_quer
   for (int tile = 0; tile < unit.tiles; tile++) {
     // A warp finds its rows of two tiles at once.
     if (tile % 2 == 0) address = address_of(in, unit, row, tile + lane / 16, own);
-    auto copy = [&](auto rows, Ring& ring) {
-      rows.start(address, tile % 2 * 16);
+    RowCopy<ROWS, HALF_SLABS, SLABS> second;
+    RowCopy<ROWS, 0, HALF_SLABS> first;
+    auto finish = [&](const auto& rows, Ring& ring) {
       ring.wait_empty();
       rows.finish(shared.tiles[ring.stage], ring.full());
       ring.advance();
     };
-    copy(RowCopy<ROWS, HALF_SLABS, SLABS>(), rings.second_half);
-    copy(RowCopy<ROWS, 0, HALF_SLABS>(), rings.first_half);
+    second.start(address, tile % 2 * 16);
+    first.start(address, tile % 2 * 16);
+    finish(second, rings.second_half);
+    finish(first, rings.first_half);
     if (tile) continue;
     if (!has_queries) load_queries(in, unit, shared, rings.queries);
     post(unit, shared, rings.queries);

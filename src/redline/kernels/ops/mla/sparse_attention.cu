@@ -1,6 +1,6 @@
 // Sparse attention in which all heads share each cache row, which is both key and value. It serves
 // GLM-5's MLA and DeepSeek-V4's compressed attention. A token attends first to its sliding window,
-// if any, and then to the picked entries. The rows and the picks are settled.
+// if any, and then to the picked entries. The rows are settled.
 //
 // A stage of 32 rows passes through three groups of four warps. The loaders gather it. Each score
 // warp multiplies 16 of its rows by the queries, on half their width. Each value warp takes the
@@ -15,6 +15,12 @@
 
 constexpr int THREADS = 3 * 128, KEYS = 32, COLUMNS = VALUES / 4;  // must match gpu.py
 constexpr int PARTS = (HEADS + 8 * TILES - 1) / (8 * TILES);
+// A value warp that merges the splits of 16 heads needs more than a third of the registers.
+#if __CUDA_ARCH__ / 100 > 9 && __CUDA_ARCH__ / 100 != 12  // these builds cannot move any
+constexpr bool MOVES_REGISTERS = false;
+#else
+constexpr bool MOVES_REGISTERS = TILES == 2 && !PIECES;
+#endif
 
 struct Stage {
   u8 rows[KEYS * 2 * ROW_WIDTH];
@@ -36,20 +42,17 @@ struct Item {
 struct Work {
   Tokens tokens;
   MaskedTokens masked;
-  int ratio, top_k, pieces;
+  int padded_tokens, ratio, top_k, pieces;
 
   // Each lane looks at one of the block's items, so those of masked_attention.cu cost little.
   template <typename Run>
   DEVICE void for_each(Run run) const {
-    const int shares = PIECES ? pieces : 1, items = load_fresh(tokens.count) * PARTS * shares;
-    for (int first = blockIdx.x; first < items; first += 32 * gridDim.x) {
-      const int own = first + threadIdx.x % 32 * gridDim.x;
-      const int own_token = min(own, items - 1) / (PARTS * shares);
-      const int row = load_fresh(tokens.rows + own_token);
-      const int position = load_fresh(tokens.positions + own_token);
-      u32 waiting = own < items && !masked.has(own_token, position) ? threadIdx.x % 32 : 32;
-      for (int lane; (lane = __reduce_min_sync(ALL_LANES, waiting)) < 32;) {
-        if (waiting == lane) waiting = 32;
+    const int shares = PIECES ? pieces : 1, count = load_fresh(tokens.count);
+    for (int first = blockIdx.x; first < padded_tokens * PARTS * shares; first += 32 * gridDim.x) {
+      const int own = (first + threadIdx.x % 32 * gridDim.x) / (PARTS * shares);
+      const int row = load_fresh(tokens.rows + min(own, padded_tokens - 1));
+      const int position = load_fresh(tokens.positions + min(own, padded_tokens - 1));
+      for_each_lane(own < count && !masked.has(own, position), [&](int lane) {
         const int index = first + lane * gridDim.x;
         const int token = index / (PARTS * shares), piece = index / PARTS % shares;
         const SeenRows seen(token, __shfl_sync(ALL_LANES, row, lane),
@@ -57,7 +60,7 @@ struct Work {
         const Item item = {seen, token, index % PARTS * 8 * TILES, seen.first_split(piece, shares),
                            seen.first_split(piece + 1, shares)};
         if (item.first < item.end) run(item);
-      }
+      });
     }
   }
 };
@@ -68,15 +71,31 @@ DEVICE void gather(const Item& item, const Tokens& tokens, const RowRing& window
   const SeenRows& seen = item.seen;
   const int lane = threadIdx.x % 32, own = lane / 8 * KEYS + threadIdx.x / 32 % 4 * 8 + lane % 8;
   const int first = item.first_key(), count = divide_up(item.end_key() - first, KEYS);
-  const u8* address;
+  // A warp finds its rows of four stages at once, while it copies the four before them.
+  auto number = [&](int index) {
+    return min(first + index * KEYS + own, item.end_key() - 1) - seen.recent;
+  };
+  auto entry = [&](int index) { return seen.entry(picks, max(number(index), 0)); };
+  auto find = [&](int index, int entry) {
+    return WINDOW && number(index) < 0
+               ? window.recent(tokens, seen.row, seen.window_end + number(index))
+               : entries.entry(tokens, seen.row, entry);
+  };
+  if (WINDOW && item.end_key() <= seen.recent) picks = nullptr;
+  if (picks) pdl_wait();
+  const int first_entry = entry(0);
+  int later_entry = entry(4);
+  const u8 *address, *ahead = find(0, first_entry);
   RowCopy<KEYS> next;
   auto start = [&](int index) {
-    if (index % 4 == 0) {  // a warp finds its rows of four stages at once
-      const int number = min(first + index * KEYS + own, item.end_key() - 1) - seen.recent;
-      address = WINDOW && number < 0 ? window.recent(tokens, seen.row, seen.window_end + number)
-                                     : entries.entry(tokens, seen.row, seen.entry(picks, number));
-    }
+    if (index % 4 == 0) address = ahead;
     next.start(address, index % 4 * 8);
+    if (index % 4 == 1 && index + 3 < count) {
+      ahead = find(index + 3, later_entry), later_entry = entry(index + 7);
+      // e4m3 rows pass through registers, so only one stage of them is in flight.
+#pragma unroll
+      for (int at = 0; at < Row::BYTES * Row::NARROW; at += 128) prefetch_line(ahead + at);
+    }
   };
   start(0);
   for (int index = 1; index <= count; index++, ring.advance()) {
@@ -145,8 +164,9 @@ DEVICE void score(const Item& item, const Queries& queries, const Rotations& rot
   }
 }
 
-// Adds a stage to a split's sums. `keys` of its rows are real.
-DEVICE void add_stage(float* sums, Softmax& softmax, const Stage& stage, int keys, float scale) {
+// Adds a stage to a split's sums, and releases it. `keys` of its rows are real.
+DEVICE void add_stage(float* sums, Softmax& softmax, const Stage& stage, u64* empty, bool is_first,
+                      int keys, float scale) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   float s[KEYS / 2] = {};
 #pragma unroll
@@ -156,24 +176,33 @@ DEVICE void add_stage(float* sums, Softmax& softmax, const Stage& stage, int key
     float* to = s + 8 * half + 2 * n;
     to[0] = a.x + b.x, to[1] = a.y + b.y, to[4] = a.z + b.z, to[5] = a.w + b.w;
   }
+  // With registers to spare, half of the 16 x 16 tiles of values are loaded during the softmax.
+  constexpr int ACROSS = COLUMNS / 16, ALL = KEYS / 16 * ACROSS;
+  constexpr int EARLY = MOVES_REGISTERS ? ALL / 2 : 0;
+  const int own = swizzled<KEYS>(lane % 16, lane / 16) + warp * 2 * KEYS * 128;
+  u32 values[ALL][4];
+  auto load = [&](int i) {
+    const int row = i % ACROSS / 4 * KEYS + i / ACROSS * 16;
+    load_matrices_transposed(values[i], stage.rows + (own ^ i % 4 * 32) + row * 128);
+    if (i == ALL - 1) warp_arrive(empty);
+  };
+#pragma unroll
+  for (int i = 0; i < EARLY; i++) load(i);
+  if (EARLY) __syncwarp();  // this keeps the loads here
   const int visible[2] = {keys - 1, keys - 1};
   softmax.weigh<KEYS, true, TILES>(s, visible, scale);
-  if (__any_sync(ALL_LANES, softmax.kept[0] != 1.f || softmax.kept[TILES - 1] != 1.f))
+  if (!is_first && __any_sync(ALL_LANES, softmax.kept[0] != 1.f || softmax.kept[TILES - 1] != 1.f))
 #pragma unroll
     for (int i = 0; i < COLUMNS / 2; i++)
       if (i / 2 % 2 < TILES) sums[i] *= softmax.kept[i / 2 % 2];
-  const int own = swizzled<KEYS>(lane % 16, lane / 16) + warp * 2 * KEYS * 128;
+  u32 weights[KEYS / 4];
 #pragma unroll
-  for (int k = 0; k < KEYS / 16; k++) {
-    u32 weights[4];
+  for (int i = 0; i < KEYS / 4; i++) weights[i] = to_bf16x2(s[2 * i], s[2 * i + 1]);
 #pragma unroll
-    for (int i = 0; i < 4; i++) weights[i] = to_bf16x2(s[8 * k + 2 * i], s[8 * k + 2 * i + 1]);
-#pragma unroll
-    for (int n = 0; n < COLUMNS / 16; n++) {
-      u32 b[4];
-      load_matrices_transposed(b, stage.rows + (own ^ n % 4 * 32) + (n / 4 * KEYS + 16 * k) * 128);
-      mma(sums + 8 * n, weights, b[0], b[1]), mma(sums + 8 * n + 4, weights, b[2], b[3]);
-    }
+  for (int i = 0; i < ALL; i++) {
+    if (i >= EARLY) load(i);
+    const u32 *a = weights + i / ACROSS * 4, *b = values[i];
+    mma(sums + i % ACROSS * 8, a, b[0], b[1]), mma(sums + i % ACROSS * 8 + 4, a, b[2], b[3]);
   }
 }
 
@@ -188,11 +217,11 @@ DEVICE void add_values(const Item& item, const float* sinks, float scale,
 #pragma unroll
     for (int n = 0; n < TILES; n++)
       if (WINDOW && !split) softmax.add_sink(n, load_fresh(sinks + min(item.head(n), HEADS - 1)));
-    int keys = item.seen.first_key(split + 1) - item.seen.first_key(split);
-    for (; keys > 0; keys -= KEYS, ring.advance()) {
+    const int keys = item.seen.first_key(split + 1) - item.seen.first_key(split);
+#pragma unroll 1
+    for (int left = keys; left > 0; left -= KEYS, ring.advance()) {
       barrier_wait(scored.barriers + 2 * ring.stage, ring.phase);
-      add_stage(sums, softmax, stages[ring.stage], keys, scale);
-      warp_arrive(ring.empty());
+      add_stage(sums, softmax, stages[ring.stage], ring.empty(), left == keys, left, scale);
     }
 #pragma unroll
     for (int n = 0; n < TILES; n++) {
@@ -226,6 +255,7 @@ sparse_attention(Queries queries, const int* picks, const float* sinks, Rotation
   pdl_release();
   const int group = warp_index() / 4;
   if (group == 0) {
+    if constexpr (MOVES_REGISTERS) shrink_registers<136>();
     work.for_each([&](const Item& item) {
       const int position =
           OWN_POSITIONS ? load_fresh(own_positions + item.token) : item.seen.position;
@@ -233,10 +263,12 @@ sparse_attention(Queries queries, const int* picks, const float* sinks, Rotation
     });
     if (blockIdx.x == 0) pdl_wait();
   } else if (group == 1) {  // it writes only what follows from scores, and so after the PDL wait
+    if constexpr (MOVES_REGISTERS) grow_registers<232>();
     work.for_each([&](const Item& item) {
       add_values(item, sinks, queries.scale * LOG2_E, rotations, ring, scored, stages, stored, out);
     });
   } else {
+    if constexpr (MOVES_REGISTERS) shrink_registers<136>();
     work.for_each([&](const Item& item) {
       const int* own = picks ? picks + (size_t)item.token * work.top_k : nullptr;
       gather(item, work.tokens, window, entries, own, ring, stages);

@@ -2,26 +2,29 @@
 // Each thread has one chunk. The first warps take the query's latent, the next take the KV row, and
 // the last takes the index key.
 //
-// In a small step without prompt tokens, the launch also runs the layer's compressors, each in a
-// further block per token. More warps then copy the token's inputs to the compressors' rings.
-// A ring has a spare slot for each draft, so that overwrites nothing that this step reads.
+// In a small step without prompt tokens, further blocks run the layer's compressors, and further
+// warps copy the token's inputs to the compressors' rings. A ring has a spare slot for each draft,
+// so the copy overwrites nothing that this step reads.
 //
 //   RANK           the width of the query's latent
 //   NORMED         how many values at the KV row's start are normed
 //   ROW_*, KEY_*   the formats of the KV row and the index key
 //   HAS_KEY        whether `x` ends with an index key
-//   COMPRESS_ROWS  whether a compressor makes entries of the KV row's format
-//   COMPRESS_KEYS  whether one makes index keys
+//   ROW_SHARES     the blocks that share a compressor of entries in the KV row's format, or 0
+//   COMPRESS_KEYS  whether a compressor makes index keys
 #include "compress.cuh"
 
 typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
 typedef RowFormat<KEY_WIDTH, KEY_CODED, KEY_BLOCK, KEY_SCALE_BYTES> Key;
 constexpr int QUERY_WARPS = (RANK + 255) / 256, KEY_WARP = QUERY_WARPS + (ROW_WIDTH + 255) / 256;
+constexpr bool COMPRESS_ROWS = ROW_SHARES > 0;
 // These must match gpu_store.py.
-constexpr int BLOCKS = 1 + COMPRESS_ROWS + COMPRESS_KEYS, COPIERS = BLOCKS > 1 ? 128 : 0;
+constexpr int BLOCKS = 1 + ROW_SHARES + COMPRESS_KEYS, COPIERS = BLOCKS > 1 ? 128 : 0;
 constexpr int NORMERS = (KEY_WARP + HAS_KEY) * 32;
 constexpr int THREADS =
     COMPRESS_ROWS && ROW_WIDTH > NORMERS + COPIERS ? ROW_WIDTH : NORMERS + COPIERS;
+// A block mostly waits for loads, so a large step needs many on each SM.
+constexpr int PER_SM = BLOCKS == 1 ? 1152 / THREADS : RATIO < 16 ? 2 : 1;
 
 // The threads past the normers copy. With two rings, the last 64 take the keys' ring.
 DEVICE void keep_inputs(RowRing rows, RowRing keys, int token, int row, int position) {
@@ -36,27 +39,33 @@ DEVICE void keep_inputs(RowRing rows, RowRing keys, int token, int row, int posi
 }
 
 // `window` has an arena if the rows go straight into its ring, as well as to `fresh`.
-KERNEL(THREADS, BLOCKS > 2 ? 2 : 1)
+KERNEL(THREADS, PER_SM)
 store_latents(const uint4* x, const float* query_gain, const float* row_gain, const float* key_gain,
               const float* key_bias, Rotations rotations, Tokens tokens, Pool entries, Pool keys,
-              RowRing window, Compressor of_rows, Compressor of_keys, uint4* queries, u8* fresh,
-              int pitch, float eps, float key_eps) {
+              RowRing window, Compressor of_rows, Compressor of_keys, Meeting meeting,
+              uint4* queries, u8* fresh, int pitch, float eps, float key_eps) {
   __shared__ float squares_of[KEY_WARP];
   pdl_release();
   const size_t token = blockIdx.x / BLOCKS;
-  if constexpr (COMPRESS_ROWS)
-    if (blockIdx.x % BLOCKS == 1) {
-      if (threadIdx.x < Row::WIDTH) compress_entry<Row>(of_rows, token, rotations, tokens);
-      return;
-    }
-#if COMPRESS_KEYS
-  if (blockIdx.x % BLOCKS == BLOCKS - 1) {
-    if (threadIdx.x < Key::WIDTH) compress_entry<Key>(of_keys, token, rotations, tokens);
+  const int count = load_fresh(tokens.count), role = blockIdx.x % BLOCKS;
+  const int row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
+  if (token >= count) return blockIdx.x ? void() : pdl_wait();
+  if (role && (position + 1) % RATIO) return;
+#if ROW_SHARES
+  if (role && role <= ROW_SHARES) {
+    const Meeting own = {meeting.means + token * Row::WIDTH, meeting.arrivals + token};
+    if (threadIdx.x < Row::WIDTH)
+      compress_entry<Row, ROW_SHARES>(of_rows, row, position + 1, rotations, tokens, role - 1, own);
     return;
   }
 #endif
-  if (token >= load_fresh(tokens.count)) return token ? void() : pdl_wait();
-  const int row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
+#if COMPRESS_KEYS
+  if (role) {
+    if (threadIdx.x < Key::WIDTH)
+      compress_entry<Key>(of_keys, row, position + 1, rotations, tokens);
+    return;
+  }
+#endif
   if (COPIERS && threadIdx.x >= NORMERS)
     return keep_inputs(of_rows.tail, of_keys.tail, token, row, position);
   const int warp = warp_index(), kind = (warp >= QUERY_WARPS) + (warp >= KEY_WARP);

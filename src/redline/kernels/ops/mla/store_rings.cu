@@ -1,5 +1,6 @@
-// Copies a step's rows into up to three rings, with one block for each token and ring.
+// Copies a step's rows into up to three rings, with one block for each ring and TOKENS tokens.
 //
+//   TOKENS     1, or more in a prompt, most of whose rows a later one replaces
 //   SNAPSHOTS  instead, one block for each snapshot and ring copies that ring to the snapshot
 #include "cache_rows.cuh"
 
@@ -9,7 +10,8 @@ KERNEL(THREADS, 1)
 store_rings(Tokens tokens, RowRing first, RowRing second, RowRing third, int rings,
             const int* snapshots, const int* snapshot_count) {
   pdl_release();
-  const int index = blockIdx.x / rings, kind = blockIdx.x % rings;
+  constexpr int TEAM = THREADS / TOKENS;
+  const int index = blockIdx.x / rings * TOKENS + threadIdx.x / TEAM, kind = blockIdx.x % rings;
   const RowRing ring = kind == 0 ? first : kind == 1 ? second : third;
   if (index >= load_fresh(SNAPSHOTS ? snapshot_count : tokens.count))
     return blockIdx.x ? void() : pdl_wait();
@@ -28,6 +30,6 @@ store_rings(Tokens tokens, RowRing first, RowRing second, RowRing third, int rin
   const bool last_writer = tokens.find(row, position + ring.slots) < 0;
   pdl_wait();
   if (last_writer)
-    copy_row(to, ring.fresh + (size_t)index * ring.fresh_pitch, ring.row_bytes, threadIdx.x,
-             THREADS);
+    copy_row(to, ring.fresh + (size_t)index * ring.fresh_pitch, ring.row_bytes, threadIdx.x % TEAM,
+             TEAM);
 }
