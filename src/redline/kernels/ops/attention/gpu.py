@@ -11,6 +11,7 @@ from redline.kernels.cuda.runtime import Argument, Card, Runtime, TensorMap
 from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.attention.work import PREFILL_ROWS
+from redline.kernels.ops.gemm.activations import attach_quantized
 from redline.kernels.ops.rope.gpu import axes_defines
 from redline.spec.errors import CheckpointError
 from redline.spec.step import PAGE_TOKENS
@@ -101,6 +102,10 @@ class PagedAttention:
                 break  # with a single stage, no copy would overlap the arithmetic
         defines = _defines(out.shape[1] // head_dim, cache, gated_qkv is not None)
         defines |= {} if masks is None else {"MASK_WORDS": masks.shape[1]}
+        # With picks, or in the last layer, this kernel does not write every prompt token.
+        quantizes = masks is None and batch.work.complete and head_dim >= 128
+        quantized = attach_quantized(out, batch.count) if quantizes else None
+        defines |= {"QUANTIZES": quantized is not None}
         items, pages = batch.work.prefill, batch.tables.pages
         entries = -(-_SHARED_ITEMS_PER_SM * card.sm_count // kv_heads)
         defines |= {"KEYS": keys, "STAGES": stages, "WGMMA": card.has_wgmma}
@@ -115,7 +120,7 @@ class PagedAttention:
             kernel("ops/attention/prefill.cu", 384, **defines),
             min(len(items) * kv_heads * splits, card.sm_count),
             *(*boxes, cache.keys, cache.values, queries, gated_qkv, pages),
-            *(items, batch.work.prefill_count, partials, self._counters[slots], out),
+            *(items, batch.work.prefill_count, partials, self._counters[slots], out, quantized),
             *(pages.shape[1], *_scales(scale, cache), masks),
             shared=fixed + spare + stages * stage_bytes,
         )

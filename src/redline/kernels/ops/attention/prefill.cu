@@ -15,6 +15,8 @@
 //   MASK_WORDS  if defined, a token sees only the blocks of four keys that have a bit in its mask,
 //               which has this many words; see mask_picks.cu
 #include "online_softmax.cuh"
+//   QUANTIZES   whether the output is also written to `quantized`; see activations.cuh
+#include "activations.cuh"
 #include "prefill_loads.cuh"
 #include "stage_products.cuh"
 
@@ -91,10 +93,10 @@ struct Partial {
 };
 
 // Writes a row's result, with its gate.
-DEVICE void store_output(u16* out, const u16* qkv, u32 head, bool is_used, const float* acc,
-                         float factor) {
+DEVICE void store_output(u16* out, u8* quantized, const u16* qkv, u32 head, bool is_used,
+                         const float* acc, float factor) {
   const int own = threadIdx.x % 4;
-  uint4 *to = (uint4*)out + (size_t)head * CHUNKS + own, gates[CHUNKS / 4];
+  uint4 *to = (uint4*)out + (size_t)head * CHUNKS + own, gates[CHUNKS / 4], group[4];
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; chunk += 4)
     gates[chunk / 4] = load_gate(qkv, head / HEADS, head % HEADS, chunk + own);
@@ -107,8 +109,13 @@ DEVICE void store_output(u16* out, const u16* qkv, u32 head, bool is_used, const
       words[j] = to_bf16x2(pair[0] * factor, pair[1] * factor);
     }
     transpose_fours(words);
-    if (is_used)
-      to[chunk] = apply_gate(make_uint4(words[0], words[1], words[2], words[3]), gates[chunk / 4]);
+    uint4& result = group[chunk / 4 % 4];
+    result = apply_gate(make_uint4(words[0], words[1], words[2], words[3]), gates[chunk / 4]);
+    if (is_used) to[chunk] = result;
+    if (QUANTIZES && chunk % 16 == 12) {
+      u8* row = is_used ? quantized + (size_t)(head / HEADS) * 2 * HEADS * HEAD_DIM : nullptr;
+      store_group<4>(row, HEADS * HEAD_DIM, head % HEADS * CHUNKS + chunk - 12 + own, group);
+    }
   }
 }
 
@@ -177,7 +184,8 @@ KERNEL(THREADS, 1)
 prefill(GRID_CONSTANT TensorMap key_boxes, GRID_CONSTANT TensorMap value_boxes,
         const Cached* all_keys, const Cached* all_values, const uint4* all_queries, const u16* qkv,
         const int* page_table, const Work* list, const int* count, Partial* partials, int* counters,
-        u16* out, int pages_per_row, float scale, float value_scale, const u32* masks) {
+        u16* out, u8* quantized, int pages_per_row, float scale, float value_scale,
+        const u32* masks) {
   DYNAMIC_SHARED(shared);
   u8* spare = shared + QUERY_BYTES + 2 * STAGES * STAGE_BYTES;
   UnitQueue& queue = *(UnitQueue*)(spare + SPARE_BYTES);
@@ -231,8 +239,9 @@ prefill(GRID_CONSTANT TensorMap key_boxes, GRID_CONSTANT TensorMap value_boxes,
     if (leads && split) *summed = 0;
 #pragma unroll
     for (int r = 0; r < 2; r++)
-      store_output(out, qkv, unit.head_of(own_row(warp, r)), own_row(warp, r) / GROUP < unit.tokens,
-                   acc + 2 * r, value_scale * fast_reciprocal(lanes_sum<1, 4>(softmax.total[r])));
+      store_output(out, quantized, qkv, unit.head_of(own_row(warp, r)),
+                   own_row(warp, r) / GROUP < unit.tokens, acc + 2 * r,
+                   value_scale * fast_reciprocal(lanes_sum<1, 4>(softmax.total[r])));
   });
   if (WGMMA && warp < 4) wait_for_turn(0);
 }
