@@ -116,7 +116,14 @@ def test_requests_keep_their_own_picks_in_a_crowd(tiny_model, passes, family):
 
 
 @each_family
-def test_the_gpus_later_passes_see_the_first_ones_rows(gpu, tiny_model, passes, family):  # noqa: F811
+def test_the_gpus_later_passes_see_the_first_ones_rows(
+    gpu,  # noqa: F811
+    tiny_model,
+    passes,
+    family,
+    monkeypatch,
+):
+    monkeypatch.setattr("redline.spec.shape._round_layer", lambda _: None)  # no FP8 noise
     folder, settings = tiny_model(family), gpu | drafting(True) | {"disable_cuda_graph": True}
     with redline.Engine(folder, **settings) as engine:
         ids, ours = first_passes(engine, passes, 7)

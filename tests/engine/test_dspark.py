@@ -86,7 +86,7 @@ def test_every_draft_has_the_references_logprobs(folder, reference, monkeypatch)
 @pytest.mark.parametrize("length", [2, 126])
 def test_a_gpus_drafts_are_the_references(gpu, folder, reference, monkeypatch, length):  # noqa: F811
     """The median, because bf16 picks another expert than fp32 at a few positions."""
-    requests = [request(length, 8, GREEDY, 1)]
+    requests = [request(length, 8, GREEDY, seed) for seed in (1, 2, 3)]
     errors = errors_of_drafts(folder, reference, monkeypatch, requests, gpu)
     assert statistics.median(errors) < 0.3, errors
 

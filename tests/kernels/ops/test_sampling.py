@@ -114,7 +114,8 @@ def check_masked_draws(kernels, count, vocab):
         for row, sampling, tokens in zip(removed, samplings, generated, strict=True)
     ]
     assert out.tokens.tolist() == expected
-    torch.testing.assert_close(out.logprobs, logits.log_softmax(1)[range(count), expected])
+    exact = logits.double().log_softmax(1)[range(count), expected]
+    torch.testing.assert_close(out.logprobs.double(), exact, rtol=0, atol=1e-5)
 
 
 def test_a_read_gets_the_same_bits_in_any_batch(kernels):
