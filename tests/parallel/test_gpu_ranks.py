@@ -117,15 +117,13 @@ def through_host_memory(cache, then=None):
 
 def assert_sound(folder, family, settings, crowd=()):
     """Close to transformers; and the same bits in a batch with drafts as alone without."""
-    prompt = PROMPT[
-        :31
-    ]  # too short for GLM's indexer, whose close calls bf16 would decide otherwise
+    # It is too short for GLM's indexer, whose close calls bf16 would decide otherwise.
+    prompt = PROMPT[:31]
     with redline.Engine(folder, speculative_algorithm="NONE", **settings) as engine:
         [reply] = generate(engine, [(prompt, {"max_new_tokens": 1})], score_prompts=True)
         alone = [generate(engine, [each], score_prompts=False)[0] for each in PROBES]
     found = torch.tensor([entry[0] for entry in reply["input_token_logprobs"][1:]])
     errors = found - reference_logprobs(folder, prompt)[range(len(found)), prompt[1:]]
-    print("median", errors.abs().median())
     assert errors.abs().median() < BF16_LOGPROB_ERROR
     with redline.Engine(folder, **settings, **speculation(family)) as engine:
         together = generate(engine, [*PROBES, *crowd], score_prompts=False)[: len(PROBES)]
@@ -235,7 +233,13 @@ def test_on_one_card_a_rank_that_fails_in_a_sum_is_named(start, monkeypatch, fau
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("family", "layout"), list(zip((HYBRID, QWEN, DEEPSEEK, GLM), OF_TWO, strict=True)), ids=str
+    ("family", "layout"),
+    [
+        *zip((HYBRID, QWEN, DEEPSEEK, GLM), OF_TWO, strict=True),
+        (QWEN_FLASH, OF_TWO[0]),
+        (GLM_FLASH, OF_TWO[0]),
+    ],
+    ids=str,
 )
 def test_two_ranks_on_one_card_match_one_rank(divisible, family, layout):
     folder, settings = divisible(family), SMALL | {"device": "cuda", "max_running_requests": 8}
