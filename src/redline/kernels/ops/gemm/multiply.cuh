@@ -92,7 +92,7 @@ struct RowScales {
     if constexpr (FORMAT == FP8_CHANNEL)
 #pragma unroll
       for (int r = 0; r < TILES; r++)
-        scales[r] = load_fresh((const uint2*)p.scales + (int)threadIdx.x % 32 / 4 +
+        scales[r] = load_fresh((const uint2*)p.scales + threadIdx.x % 32 / 4 +
                                8 * (item.expert * p.tiles + min(tile + r, p.tiles - 1)));
   }
 
