@@ -33,6 +33,7 @@ from msgspec.structs import replace
 from benchmarks.harness.agent_workloads import (
     ADDED,
     FLEET_CONTEXT,
+    MOST_AGENTS,
     OUTPUT,
     OWN,
     SEVERAL,
@@ -68,11 +69,12 @@ WORKLOADS = *_SMALL_CACHE, "fit", "prompts", "single", "several", "fleet"  # the
 _DRAFTS, _ACCEPTANCE = 3, 3.39  # Qwen3.5's published tokens a step, on coding prompts
 _MOST_DECODING = max(requests for requests, _, _ in SEVERAL)
 _FIT, _OVERFLOW = (16, 5), (24, 2)  # conversations, and the turns of each
-_FLEET_SIZES = 4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 56, 64, 80
 _FLEET_OWN = 65_000  # the mean context of a fleet's agent, without the shared prefix
 _HOST_GB, _CARD_GB = 64, 64  # the second is about what an H200 has left beside all 48 layers
 _RUNNING = 64
 _SGLANG_SLOTS = 5  # the state slots that its hybrid cache takes for each running request
+# This is two of vLLM's blocks. A long prompt then leaves half of each step to short ones.
+_VLLM_CHUNK = 4400
 # The peers pay for the padding up to a graph's size, so they get finer ones than Redline's.
 _GRAPHS = sorted({1, *(size << bits for size in (2, 3) for bits in range(13))})
 _LABELS = {
@@ -148,7 +150,7 @@ class Sizes:
 
 
 def _least_running(workloads: list[str]) -> int:
-    return _MOST_DECODING if "several" in workloads else 1
+    return _MOST_DECODING if "several" in workloads else _FIT[0] if "fit" in workloads else 1
 
 
 def _in_pages(tokens: float) -> int:
@@ -177,7 +179,7 @@ def host_gigabytes(options: argparse.Namespace, sizes: Sizes) -> float:
 
 
 def redline_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Server:
-    flags = f"--context-length {_context(sizes)} --max-running-requests {_running(options)}"
+    flags = f"--context-length {_context(sizes)} --max-running-requests {_RUNNING}"
     flags += f" --hicache-size {host_gigabytes(options, sizes)}"
     flags += f" --max-total-tokens {start.device_tokens}" * bool(start.device_tokens)
     flags += f" --speculative-algorithm NEXTN --speculative-num-steps {_DRAFTS}" * options.mtp
@@ -188,7 +190,8 @@ def sglang_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Se
     """Divides the device's bytes between SGLang's two pools, so that the most requests can run."""
     assert start.device_tokens
     own = sizes.own(_FIT[1] if "fit" in start.workloads else _OVERFLOW[1])
-    own = sizes.scale * _FLEET_OWN if "fleet" in start.workloads else own
+    if "fleet" in start.workloads:  # under half of the agents have a request running
+        own = 2 * sizes.scale * _FLEET_OWN
     room = start.device_tokens - sizes.scale * SHARED
     running = max(int(room / (own + _SGLANG_SLOTS * sizes.state)), _least_running(start.workloads))
     slots = _SGLANG_SLOTS * running
@@ -198,7 +201,9 @@ def sglang_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Se
     if host := host_gigabytes(options, sizes):
         limits += f" --enable-hierarchical-cache --hicache-size {math.ceil(host)}"
     experts = sglang_setup.expert_kernels(options)[0]
-    # Its opt-in ReplaySSM refuses to start with the hybrid prefix cache.
+    # The hybrid prefix cache allows its opt-in ReplaySSM only with drafts. Without that, each draft
+    # of a running request would take another state.
+    limits += " --enable-linear-replayssm-spec" * (options.mtp and not options.sglang_plain)
     server = sglang_setup.best_server(options, limits, *_graphs(running), experts, plain=True)
     return sglang_setup.with_forced_drafts(server, _DRAFTS, _ACCEPTANCE) if options.mtp else server
 
@@ -207,23 +212,20 @@ def vllm_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Serv
     """Like Redline, vLLM keeps the KV cache and recurrent state in one pool."""
     assert start.device_tokens
     host = host_gigabytes(options, sizes) * GB
-    limits = f"""--max-model-len {_context(sizes)} --max-num-seqs {_running(options)}
-        --max-num-batched-tokens {PREFILL} {vllm_setup.prefix_cache_flags(host)}"""
+    limits = f"""--max-model-len {_context(sizes)} --max-num-seqs {_RUNNING}
+        --max-num-batched-tokens {PREFILL} {vllm_setup.prefix_cache_flags(host)}
+        --long-prefill-token-threshold {min(_VLLM_CHUNK, _context(sizes))}"""
     if start.whole_card:  # it would fail to start with more bytes than it has room for
         limits += " --gpu-memory-utilization 0.97"
     else:
         limits += f" --kv-cache-memory-bytes {start.device_tokens * sizes.token_bytes}"
     # Its opt-in ReplaySSM refuses to start with the host's cache.
-    server = vllm_setup.best_server(options, limits, *_graphs(_running(options)), plain=host > 0)
+    server = vllm_setup.best_server(options, limits, *_graphs(_RUNNING), plain=host > 0)
     return vllm_setup.with_forced_drafts(server, _DRAFTS, _ACCEPTANCE) if options.mtp else server
 
 
 def _context(sizes: Sizes) -> int:
     return math.ceil(1.024 * FLEET_CONTEXT * sizes.scale)
-
-
-def _running(options: argparse.Namespace) -> int:
-    return max(_RUNNING, *options.agents)
 
 
 def _graphs(running: int) -> tuple[list[int], list[int]]:
@@ -250,7 +252,8 @@ class Benchmark:
     def servers(self) -> list[Server]:
         """Only the names count. A peer's flags must wait for the size of Redline's cache."""
         start, servers = Start([], self._sizes.overflow), []
-        peers = (make for peer, make in _PEERS.items() if wanted(self._options, peer))
+        names = self._options.peers or _PEERS
+        peers = (_PEERS[name] for name in names if wanted(self._options, name))
         for make in redline_server, *peers:
             servers.append(make(self._options, self._sizes, start))
             self._makers[servers[-1].name] = make
@@ -281,12 +284,12 @@ class Benchmark:
                     forced = workloads.force_acceptance(_DRAFTS, _ACCEPTANCE)
                     self._say(f"{server.name}'s acceptance is forced", _describe(forced))
                 for name in start.workloads:
-                    for case, figures in self._cases(workloads, name, start):
+                    for case, figures in self._cases(workloads, name, start, server):
                         results["cases"][case] = figures
                         self._say(f"{server.name}, {case}", _describe(figures))
 
     def _cases(
-        self, workloads: Workloads, name: str, start: Start
+        self, workloads: Workloads, name: str, start: Start, server: Server
     ) -> Iterator[tuple[str, Figures]]:
         assert start.device_tokens
         if name == "fit":
@@ -305,9 +308,9 @@ class Benchmark:
         elif name == "several":
             yield from (workloads.decode(*case) for case in SEVERAL)
         else:
-            most = 0
-            options = self._options
-            for figures in workloads.fleet(options.agents, options.seconds, options.traces):
+            most, options = 0, self._options
+            first = options.agents[min([*self._makers].index(server.name), len(options.agents) - 1)]
+            for figures in workloads.fleet(first, options.step, options.seconds, options.traces):
                 yield f"fleet of {figures['agents']}", figures
                 most = figures["agents"] if figures["within_limits"] else most
             yield "fleet within the limits", {"agents": most}
@@ -404,7 +407,14 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--device-gb", type=float, help="as --one-start, with a cache of this size")
     add("--host-gb", type=float, help=f"default: {_HOST_GB}, or less in step with --layers")
     add("--turns", type=int, default=_OVERFLOW[1], help="of each conversation in overflow")
-    add("--agents", type=int, nargs="+", default=_FLEET_SIZES, help="the fleet's sizes to bisect")
+    add(
+        "--agents",
+        type=int,
+        nargs="+",
+        default=[48, 24],
+        help="the fleet's first size: for Redline, and then for each peer",
+    )
+    add("--step", type=int, default=4, help="agents between two sizes of the fleet")
     add("--seconds", type=float, default=60, help="for each size of the fleet")
     add("--traces", help="a trace, or a folder of them, for the fleet to replay")
     add("--scale", type=float, default=1, help="multiplies every length and wait")
@@ -413,8 +423,10 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     options = arguments.parse_args(argv)
     if unknown := set(options.workloads) - set(WORKLOADS):
         arguments.error(f"{min(unknown)} is none of {', '.join(WORKLOADS)}")
-    if min(options.turns, *options.agents) < 1 or not options.seconds > 0:
-        arguments.error("--turns, --agents and --seconds must be positive")
+    if min(options.turns, options.step, *options.agents) < 1 or not options.seconds > 0:
+        arguments.error("--turns, --agents, --step and --seconds must be positive")
+    if max(options.agents) > MOST_AGENTS:
+        arguments.error(f"--agents must be at most {MOST_AGENTS}")
     if not 0.001 <= options.scale <= 2:
         arguments.error("--scale must be from 0.001 to 2")
     if options.layers is not None and options.layers < 4:

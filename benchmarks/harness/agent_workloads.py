@@ -1,8 +1,9 @@
 """The workloads of `benchmarks.agents`. Each sends token ids with the lab's client."""
 
 import asyncio
+import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from statistics import median
 from time import monotonic
 from typing import Any
@@ -30,6 +31,10 @@ SHARED, OWN = 12_000, 28_000  # tokens in a conversation's first context
 ADDED, OUTPUT = (200, 600, 1500, 3700), (60, 120, 240, 500)
 FLEET_CONTEXT, _FLEET_WAIT_SECONDS = 128_000, 30
 FLEET_TTFT_MS, FLEET_TOKENS_PER_S = 2000, 50
+MOST_AGENTS = 128
+# A few long prompts can double a short run's work. With this seed, the mean lengths and waits of
+# turns 1 to 4 and 5 to 8 are within 12% of the distribution's, for 24, 40 and 56 agents.
+FLEET_SEED = 690
 _LONG, _SHORT = 100_000, 200
 _PROMPTS = 8192, 120_000
 _DECODED = 512  # tokens in each reply whose speed is measured
@@ -115,20 +120,22 @@ class Workloads:
         return self._measure(job, conversations, [])[1]
 
     def fleet(
-        self, counts: Sequence[int], seconds: float, traces: str | None = None
+        self, count: int, step: int, seconds: float, traces: str | None = None
     ) -> Iterator[Figures]:
-        """Bisects `counts` for the most agents of one pool that are served within the limits.
+        """Serves `count` agents, and then `step` more or fewer, until the verdict changes.
 
         An agent's context is read once. It then goes on from where its last run left it. With
         `traces`, the agents replay those rather than drawn turns.
         """
         self._flush()
+        runs = math.ceil(max(count, MOST_AGENTS - count + 1) / step)
         pool = Workload(
             dataset_name="agentic",
             dataset_path=traces,
-            max_concurrency=max(counts),
+            seed=FLEET_SEED,
+            max_concurrency=MOST_AGENTS,
             # A run starts with a part of a wait, so each may use up one more.
-            duration=len(counts).bit_length() * (seconds + _FLEET_WAIT_SECONDS),
+            duration=runs * (seconds + _FLEET_WAIT_SECONDS * self._scale),
             agentic_length_scale=self._scale,
             agentic_wait_scale=self._scale,
             agentic_max_context=self._scaled(FLEET_CONTEXT),
@@ -136,15 +143,18 @@ class Workloads:
         )
         conversations, job = write_scripts(pool, None).conversations, self._job([])
         earlier: list[Outcome] = []
-        while counts:
-            count = sorted(counts)[(len(counts) - 1) // 2]
+        verdicts: set[bool] = set()
+        while len(verdicts) < 2 and 0 < count <= MOST_AGENTS:
+            if False in verdicts and job.histories:  # the larger fleet may have evicted contexts
+                self._send([job.histories[agent].prompt for agent in range(count)])
             active = dict(enumerate(conversations[:count]))
             job = replace(job, conversations=active, duration=seconds)
             job, figures = self._measure(job, count, earlier)
             speed = figures["median_per_user_decode_throughput"] or 0
             met = figures["p90_ttft_ms"] <= FLEET_TTFT_MS and speed >= FLEET_TOKENS_PER_S
             yield figures | {"agents": count, "within_limits": met}
-            counts = [each for each in counts if (each > count if met else each < count)]
+            verdicts.add(met)
+            count += step if met else -step
 
     def behind_long_prompt(self) -> Figures:
         """Sends a long prompt while a stream runs, and a short request just after it."""

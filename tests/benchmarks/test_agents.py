@@ -1,14 +1,20 @@
+import itertools
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
+import numpy as np
 import pytest
 
 from benchmarks import agents
+from benchmarks.harness.agent_workloads import FLEET_CONTEXT, FLEET_SEED, Workloads
+from benchmarks.harness.dialects import SGLANG
 from benchmarks.harness.shapes import HYBRID, write_config
 from redline.cli.flags import parse_settings
+from redline.lab.bench.agents.drawn import draw_turns
 from redline.spec.model_config import read_shape
 
 TOKEN_BYTES = 12 * 2 * 2 * 256 * 2  # attention layers, K and V, heads, their size, bf16
@@ -89,6 +95,34 @@ def test_the_fleet_has_the_whole_card_only_with_every_layer(planned):
     assert planned("fleet", "--layers", "8")[2][0].device_tokens == pytest.approx(2.6e6, rel=0.01)
 
 
+def test_the_fleets_first_turns_are_typical():
+    def turns(seed, agents):
+        drawn = (
+            itertools.islice(draw_turns(seed, k, 1, FLEET_CONTEXT), 1, 9) for k in range(agents)
+        )
+        return np.array(
+            [[(t.blocks[-1].tokens, t.max_tokens, min(t.wait, 30)) for t in own] for own in drawn]
+        )
+
+    usual, fleet = turns(0, 2000).mean((0, 1)), turns(FLEET_SEED, 56)
+    for count, part in itertools.product((24, 40, 56), np.split(fleet, 2, axis=1)):
+        assert part[:count].mean((0, 1)) == pytest.approx(usual, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("first", "tried"), [(20, [20, 24, 28]), (32, [32, 28, 24]), (24, [24, 28])]
+)
+def test_the_fleet_changes_until_the_verdict_does(monkeypatch, first, tried):
+    def measure(self, job, count, earlier):
+        return job, {"median_per_user_decode_throughput": 1250 / count, "p90_ttft_ms": 500}
+
+    monkeypatch.setattr(Workloads, "_measure", measure)
+    transport = httpx.MockTransport(lambda request: httpx.Response(200))
+    with httpx.Client(transport=transport, base_url="http://127.0.0.1") as client:
+        runs = list(Workloads(client, SGLANG, 1000, 1).fleet(first, 4, 1))
+    assert [(run["agents"], run["within_limits"]) for run in runs] == [(n, n <= 24) for n in tried]
+
+
 def test_a_ratio_is_against_the_best_peer_and_above_one_where_redline_is_better():
     def run(turns, ttft):
         return {"cases": {"fit": {"turn_throughput": turns, "p90_ttft_ms": ttft}}}
@@ -102,7 +136,7 @@ def test_a_ratio_is_against_the_best_peer_and_above_one_where_redline_is_better(
 def test_every_workload_runs_on_a_real_server(tiny_model):
     command = [sys.executable, "-m", "benchmarks.agents", "--no-peers", "--json", "--scale", "0.02"]
     command += ["--config", tiny_model("qwen3_5_moe") / "config.json", "--flags=--device cpu"]
-    command += ["--agents", "2", "3", "--seconds", "2", "--host-gb", "0.5"]
+    command += ["--agents", "2", "--step", "200", "--seconds", "2", "--host-gb", "0.5"]
     root, environment = Path(__file__).parents[2], os.environ | {"OMP_NUM_THREADS": "1"}
     ended = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
