@@ -1,7 +1,6 @@
 """The workloads of `benchmarks.agents`. Each sends token ids with the lab's client."""
 
 import asyncio
-import math
 import random
 from collections.abc import Iterator
 from statistics import median
@@ -31,7 +30,7 @@ SHARED, OWN = 12_000, 28_000  # tokens in a conversation's first context
 ADDED, OUTPUT = (200, 600, 1500, 3700), (60, 120, 240, 500)
 FLEET_CONTEXT, _FLEET_WAIT_SECONDS = 128_000, 30
 FLEET_TTFT_MS, FLEET_TOKENS_PER_S = 2000, 50
-MOST_AGENTS = 128
+MOST_AGENTS, _MOST_RUNS = 128, 12
 # A few long prompts can double a short run's work. With this seed, the mean lengths and waits of
 # turns 1 to 4 and 5 to 8 are within 12% of the distribution's, for 24, 40 and 56 agents.
 FLEET_SEED = 690
@@ -124,18 +123,17 @@ class Workloads:
     ) -> Iterator[Figures]:
         """Serves `count` agents, and then `step` more or fewer, until the verdict changes.
 
-        An agent's context is read once. It then goes on from where its last run left it. With
-        `traces`, the agents replay those rather than drawn turns.
+        It stops after 12 runs in any case. An agent's context is read once, and it then goes on
+        from where its last run left it. With `traces`, the agents replay those.
         """
         self._flush()
-        runs = math.ceil(max(count, MOST_AGENTS - count + 1) / step)
         pool = Workload(
             dataset_name="agentic",
             dataset_path=traces,
             seed=FLEET_SEED,
-            max_concurrency=MOST_AGENTS,
+            max_concurrency=min(count + _MOST_RUNS * step, MOST_AGENTS),
             # A run starts with a part of a wait, so each may use up one more.
-            duration=runs * (seconds + _FLEET_WAIT_SECONDS * self._scale),
+            duration=_MOST_RUNS * (seconds + _FLEET_WAIT_SECONDS * self._scale),
             agentic_length_scale=self._scale,
             agentic_wait_scale=self._scale,
             agentic_max_context=self._scaled(FLEET_CONTEXT),
@@ -144,7 +142,7 @@ class Workloads:
         conversations, job = write_scripts(pool, None).conversations, self._job([])
         earlier: list[Outcome] = []
         verdicts: set[bool] = set()
-        while len(verdicts) < 2 and 0 < count <= MOST_AGENTS:
+        for _ in range(_MOST_RUNS):
             if False in verdicts and job.histories:  # the larger fleet may have evicted contexts
                 self._send([job.histories[agent].prompt for agent in range(count)])
             active = dict(enumerate(conversations[:count]))
@@ -155,6 +153,8 @@ class Workloads:
             yield figures | {"agents": count, "within_limits": met}
             verdicts.add(met)
             count += step if met else -step
+            if len(verdicts) == 2 or not 0 < count <= MOST_AGENTS:
+                return
 
     def behind_long_prompt(self) -> Figures:
         """Sends a long prompt while a stream runs, and a short request just after it."""
