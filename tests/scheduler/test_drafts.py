@@ -69,6 +69,20 @@ def test_the_depth_follows_the_batch_and_a_change_of_text():
     assert run(depth, 1, 1.0, 0.3) > 0.85 * best(1.0, 0.3, 4)
 
 
+@pytest.mark.parametrize("batch", [4, 20])
+@pytest.mark.parametrize(("chance", "drafts"), [(0.9, 3), (0.0, 0)])
+def test_steps_beside_a_long_prompt_draft_as_the_steps_before_it(batch, chance, drafts):
+    rng, new = np.random.default_rng(0), np.zeros(batch, bool)
+    for before in range(150, 220):  # so that one prompt comes just as a plain step is due
+        depth, chosen = DraftDepth(3), []
+        run(depth, 4, chance, 0.1, steps=before)
+        for _ in range(20):
+            chosen.append(slots := depth.choose(new).new)
+            accepted = np.cumprod(rng.random((batch, slots)) < chance, axis=1).sum(1)
+            depth.observe(new, np.full(batch, slots), accepted, None)
+        assert np.median(chosen) == drafts
+
+
 def run_mixed(depth, repeating, chances, head_cost, steps):
     """Returns the median depths, and the tokens a second over those of plain steps."""
     rng, repeating = np.random.default_rng(0), np.array(repeating)

@@ -1,6 +1,7 @@
 """How many draft slots each request gets, from what slots have cost and earned so far."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -102,11 +103,13 @@ class DraftDepth:
     def __init__(self, most: int) -> None:
         self._most = most
         self._new, self._repeating = _Acceptance(most), _Acceptance(most)
-        self._costs: dict[int, _Cost] = {}
+        self._costs = defaultdict[int, _Cost](_Cost)
+        self._is_timed = True  # the last step held only decoding, so the next probably will too
 
     def choose(self, repeating: NDArray[np.bool_]) -> Depths:
-        cost = self._cost(len(repeating))
-        if not cost.plain or cost.since_plain >= _PLAIN_EVERY:
+        # Beside prompts, a step without drafts would measure nothing, for as long as those last.
+        cost = self._cost(len(repeating)) if self._is_timed else self._nearest(len(repeating))
+        if not cost.plain or (self._is_timed and cost.since_plain >= _PLAIN_EVERY):
             return Depths(0, 0, 0)
         new, new_rate = self._new.best(cost.plain, cost.each[0])
         if not repeating.any():
@@ -125,11 +128,18 @@ class DraftDepth:
             if len(offered := slots[rows]):
                 kind.observe(offered, accepted[rows])
             shares.append(int(offered.sum()) / len(slots))
+        self._is_timed = seconds is not None
         if seconds is not None:
             self._cost(len(slots)).observe(shares[0], shares[1], seconds)
 
     def _cost(self, batch: int) -> _Cost:
-        size = round(2 * math.log2(batch))
-        if size not in self._costs:
-            self._costs[size] = _Cost()
-        return self._costs[size]
+        return self._costs[_size_of(batch)]
+
+    def _nearest(self, batch: int) -> _Cost:
+        """The cost at the nearest batch size at which drafts have been timed, if there is one."""
+        own, timed = _size_of(batch), (size for size, cost in self._costs.items() if any(cost.each))
+        return self._costs[min(timed, key=lambda size: abs(size - own), default=own)]
+
+
+def _size_of(batch: int) -> int:
+    return round(2 * math.log2(batch))
