@@ -5,6 +5,7 @@ from collections import deque
 
 import numpy as np
 
+from redline.scheduler.cache.pages import Worth
 from redline.scheduler.config import SchedulerConfig
 from redline.scheduler.scheduler import Scheduler
 from redline.spec.copies import CopyKind, TierContents
@@ -107,6 +108,7 @@ class Driver(Transcript):
         load = self.scheduler.load()
         assert (load.running, load.queued, load.used_tokens) == (0, 0, 0)
         assert self.scheduler.pending_tokens == 0
+        assert not any(pool.idle_at(Worth.RUNNING) for pool in self.scheduler._cache.tiers.pools)
 
     def check(self):
         """Runs to the end, then compares every request with its plain answer."""

@@ -51,6 +51,20 @@ def test_a_turn_takes_the_pages_of_the_snapshot_that_it_replaces():
     assert chats.turn("idle", 100) == (3136, 3136)
 
 
+@pytest.mark.parametrize("host", [0, 40, 200])
+def test_a_snapshot_outlasts_a_reply_during_which_the_cache_turns_over(host):
+    chats, prompt = Chats(state=8, host=host), random_prompt(1500)
+    driver = chats.driver
+    driver.submit(prompt, max_new_tokens=1000)
+    for seed in range(1, 31):
+        other = driver.submit(random_prompt(1500, seed), max_new_tokens=1)
+        while other not in driver.answers:
+            driver.move()
+    assert not driver.answers[0].reason
+    driver.run()
+    assert chats.ask(prompt + random_prompt(100, 99)) == 1472
+
+
 @STATE
 def test_a_rotation_that_just_fits_always_hits(state):
     chats = Chats(state=state, pages=5 * (32 + 2 * state) + 2 * state)

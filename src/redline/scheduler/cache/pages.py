@@ -13,13 +13,14 @@ _GUESS_AGING = 8  # a GUESS lasts this many times less than a LIVE page
 
 
 class Worth(IntEnum):
-    """Why a page is kept. The first three are evicted in this order, and the last two by age."""
+    """Why a page is kept. They are evicted in this order, except that age decides GUESS or LIVE."""
 
     STALE = 0  # a snapshot that a later turn replaced, or a page that may not leave the device
     COPIED = 1  # another tier has it too
     UNLIKELY = 2  # its conversation has twice been away for longer than the cache keeps anything
     GUESS = 3  # a snapshot inside a prompt, in case another prompt forks there
     LIVE = 4
+    RUNNING = 5  # the snapshot from which a running request's next turn will start
 
 
 class PagePool:
@@ -64,9 +65,9 @@ class PagePool:
         live = self._idle[Worth.LIVE]
         return int(self.used_at[next(iter(live))]) if live else None
 
-    def idle_at(self, worth: Worth) -> int:
-        """How many idle pages have this worth."""
-        return len(self._idle[worth])
+    def idle_at(self, *worths: Worth) -> int:
+        """How many idle pages have one of these worths."""
+        return sum(len(self._idle[worth]) for worth in worths)
 
     def take(self, count: int, now: int = 0) -> Ints:
         """Allocates LIVE pages, and evicts idle ones if too few are free."""
@@ -88,6 +89,11 @@ class PagePool:
     def pages_of(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of those keys that are here."""
         return list(map(self.page_of.__getitem__, filter(self.page_of.__contains__, keys)))
+
+    def pages_with_incoming(self, keys: Iterable[bytes]) -> list[int]:
+        """The same, with those that a copy is filling."""
+        pages = (self.page_of.get(key, self.incoming.get(key)) for key in keys)
+        return [page for page in pages if page is not None]
 
     def count_idle(self, pages: list[int]) -> int:
         return len(pages) - int(np.count_nonzero(self.holders[pages]))
@@ -195,7 +201,7 @@ class PagePool:
 
     def _pop_victims(self, count: int, least: Worth) -> list[int]:
         """Removes the next idle pages to be evicted, among those of at least this worth."""
-        *lesser, guesses, live = self._idle[least:]
+        *lesser, guesses, live, running = self._idle[least:]
         victims: list[int] = []
         while len(victims) < count:
             queue = next(filter(None, lesser), None)
@@ -205,7 +211,7 @@ class PagePool:
                     self._newest + 1 - self.used_at[next(iter(each))] for each in (guesses, live)
                 )
                 queue = guesses if guess_age * _GUESS_AGING >= live_age else live
-            queue = queue or guesses or live
+            queue = queue or guesses or live or running
             pages = list(islice(queue, count - len(victims)))
             if not pages:
                 raise RuntimeError("the scheduler took more pages than are available")

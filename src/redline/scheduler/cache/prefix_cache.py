@@ -214,6 +214,8 @@ class PrefixCache:
         """The request has sampled a token without a NaN, so its prefix may leave the device."""
         use, tiers, device = request.use, self.tiers, self.device
         tiers.finite[table] = True
+        if request.unlikely_from is None:  # a long reply would otherwise outlast them
+            device.rate(device.pages_of(self._end_keys(use)), Worth.RUNNING, self._now)
         device.release(use.unconfirmed)
         use.unconfirmed = no_ints()
         if not request.keys:
@@ -243,11 +245,11 @@ class PrefixCache:
                 use.snapshots.append(prefix)
         unused = filterfalse(self._conversations.is_fork, use.guesses)
         guessed = [key for prefix in unused for key in self._snapshot(prefix)]
+        # A conversation's last pages are useless without its snapshots, so both get the same age.
+        ends = self._end_keys(use)
         for pool in self.tiers.pools[:2]:
             pool.rate(pool.pages_of(guessed), Worth.GUESS, self._now)
-        # A conversation's last pages are useless without its snapshots, so both get the same age.
-        ends = device.pages_of(key for end in use.ends for key in self._snapshot(end))
-        device.rate(ends, self._end_worth(request), self._now)
+            pool.rate(pool.pages_with_incoming(ends), self._end_worth(request), self._now)
         unlikely = self._unlikely_from(request)
         device.rate(np.concatenate([table[:unlikely], state]), Worth.LIVE, self._now)
         device.rate(table[unlikely:], Worth.UNLIKELY, self._now)
@@ -359,6 +361,9 @@ class PrefixCache:
 
     def _snapshot(self, prefix: bytes) -> list[bytes]:
         return snapshot_keys(prefix, self.state_pages)
+
+    def _end_keys(self, use: CacheUse) -> list[bytes]:
+        return [key for end in use.ends for key in self._snapshot(end)]
 
     def _unlikely_from(self, request: Request) -> int:
         """The index of its first UNLIKELY page, or one past any page."""

@@ -110,13 +110,13 @@ class Tiers:
         keys = [device.key_of[page] for page in pages.tolist()]
         is_kept = self.finite[pages]
         # UNLIKELY pages must not evict LIVE ones.
-        if host.available - host.idle_at(Worth.LIVE) < len(pages):
+        if host.available - host.idle_at(Worth.LIVE, Worth.RUNNING) < len(pages):
             is_kept &= device.worth[pages] != Worth.UNLIKELY
         is_there = np.array([key in host.page_of or key in host.incoming for key in keys])
         # The host should evict them in the order given, and `release` queues its last page first.
         there = pages[is_there][::-1]
-        copies = [host.page_of.get(key, host.incoming.get(key)) for key in _keys(device, there)]
-        host.rate(np.array(copies, np.int32), device.worth[there], device.used_at[there])
+        copies = host.pages_with_incoming(_keys(device, there))
+        host.rate(copies, device.worth[there], device.used_at[there])
         device.worth[there] = Worth.COPIED
         device.worth[pages[~is_there & ~is_kept]] = Worth.STALE
         device.release(pages[is_there | ~is_kept][::-1])
