@@ -66,7 +66,7 @@ class PrefillPlanner:
         pixels: PixelStore | None = None,
     ) -> None:
         self._config, self._rows, self._cache, self._on_start = config, rows, cache, on_start
-        self.queue = WaitingQueue(config.policy, lambda request: cache.hit_for(request).tokens)
+        self.queue = WaitingQueue(config.policy, self._expected_hit)
         self.timer = ChunkTimer(config)
         self.images = EncoderCache(
             config.encoder_blocks, config.chunk_tokens, pixels or PixelStore()
@@ -147,6 +147,13 @@ class PrefillPlanner:
                 break
         plan.work = budget.work
         self._count_passing(plan, budget)
+
+    def _expected_hit(self, request: Request) -> int:
+        """The length of a waiting request's cached prefix."""
+        hit = self._cache.hit_for(request)
+        if self.queue.size > 1:  # it may have to wait for the others
+            self._cache.renew(request, hit)
+        return hit.tokens
 
     def _find_oldest(self) -> Request | None:
         waiting = self.queue.oldest()

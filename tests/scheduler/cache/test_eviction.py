@@ -66,6 +66,17 @@ def test_a_snapshot_outlasts_a_reply_during_which_the_cache_turns_over(host):
 
 
 @STATE
+@pytest.mark.parametrize("host", [0, 300])
+def test_a_waiting_request_keeps_its_prefix_longer_than_an_idle_conversation(state, host):
+    chats = Chats(state=state, host=host, rows=1, policy="fcfs")
+    for name in range((200 + host) // (24 + state) - 2):
+        chats.turn(name, 1500)
+    for seed in range(100, 103):  # these evict the oldest
+        chats.driver.submit(random_prompt(1500, seed), max_new_tokens=1)
+    assert chats.turn(0, 70) == (1472, 1472)
+
+
+@STATE
 def test_a_rotation_that_just_fits_always_hits(state):
     chats = Chats(state=state, pages=5 * (32 + 2 * state) + 2 * state)
     for name in range(5):

@@ -51,6 +51,16 @@ def test_the_host_adds_to_the_devices_capacity_even_if_it_is_smaller():
     assert [ask(driver, prompt) for prompt in prompts * 2] == [0] * 9 + [640] * 9
 
 
+def test_once_the_host_is_full_few_pages_are_in_both_tiers():
+    driver = Driver(pages=400, host=400)
+    driver.audit = lambda: None
+    prompts = [random_prompt(641, seed) for seed in range(76)]  # 760 pages
+    for prompt in prompts:
+        driver.submit(prompt, max_new_tokens=1)
+        driver.run()
+    assert ask(driver, prompts[0]) == 640
+
+
 def test_a_page_that_the_host_still_has_is_not_copied_again():
     driver, prompts = Driver(pages=20, host=100), [random_prompt(641, seed) for seed in range(4)]
     for prompt in prompts * 3:

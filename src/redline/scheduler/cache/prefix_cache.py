@@ -103,6 +103,15 @@ class PrefixCache:
         keys = request.keys[: request.reusable_tokens // PAGE_TOKENS]
         return self.find(keys, self.tiers.pools[: 3 if uses_disk else 2])
 
+    def renew(self, request: Request, hit: Hit) -> None:
+        """Counts a waiting request's prefix as just used, so that idle ones are evicted first."""
+        keys = request.keys[: hit.tokens // PAGE_TOKENS]
+        if self.state_pages and keys:
+            keys += self._snapshot(keys[-1])
+        for pool in self.tiers.pools[:2]:
+            pages = np.array(pool.pages_of(keys), np.int32)
+            pool.rate(pages[pool.worth[pages] == Worth.LIVE], Worth.LIVE, self._now)
+
     def continued_tokens(self, keys: Sequence[bytes], prompt_length: int) -> int:
         """The length of an earlier turn here that this prompt extends, or 0."""
         ends = snapshots.turn_ends(prompt_length, self.grid)

@@ -11,8 +11,9 @@ from redline.scheduler.cache.pages import PagePool, Worth
 from redline.spec.copies import CopyKind, TierContents
 from redline.spec.step import Ints
 
-# Pages are copied to the host until this share of the device's can be taken without a loss.
-_READY_SHARE = 8
+# Pages are copied to the host until this share of the device's can be taken without a loss. They
+# are then in both tiers, so the share is smaller once the host is full.
+_READY_SHARE, _READY_SHARE_WHEN_FULL = 8, 32
 _WRITES_IN_FLIGHT = 4  # copies' worth of pages on their way to the disk
 
 
@@ -38,7 +39,6 @@ class Tiers:
         self.storing = np.zeros(device_pages, np.int32)  # by device page, the STOREs that hold it
         self.stores = 0  # STOREs in flight
         self.saving = 0  # the pages in those that become disposable when they end
-        self._ready = min(device_pages // _READY_SHARE, contents.host_pages // 2)
         self._unwritten: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # worth and last use
         self._writing = 0
         self._most_writing = max(min(_WRITES_IN_FLIGHT * copy_pages, contents.host_pages // 4), 1)
@@ -52,6 +52,11 @@ class Tiers:
     @property
     def owes_disk(self) -> bool:
         return bool(self._unwritten or self._deleted)
+
+    @property
+    def _ready(self) -> int:
+        share = _READY_SHARE if self.host.free >= self.copy_pages else _READY_SHARE_WHEN_FULL
+        return min(self.device.size // share, self.host.size // 2)
 
     def has_room(self, pages: int) -> bool:
         """Whether this many device pages can be taken without anything being saved first."""
