@@ -112,18 +112,21 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizes:
-    """The caches' sizes in tokens. A request's recurrent state is counted in tokens too."""
+    """The caches' sizes, and that of a request's recurrent state, in the peers' tokens."""
 
     token_bytes: int  # with the MTP head's layer, if it runs
+    own_token_bytes: int  # Redline's, whose head caches FP8
     state: int
     scale: float
     share: float  # of the real model's bytes that a conversation takes here
 
     @classmethod
     def of(cls, shape: ModelShape, scale: float, mtp: bool = False) -> "Sizes":
-        shapes = shape, replace(shape, uses_draft_head=mtp), random_shape("bf16", HYBRID)
-        ours, loaded, real = (cache_bytes_per_token(each, "bf16") for each in shapes)
-        return cls(loaded, state_pages(shape, "bf16") * PAGE_TOKENS, scale, scale * ours / real)
+        loaded = replace(shape, uses_draft_head=mtp)
+        shapes = loaded, loaded.with_rounded_draft_cache(), shape, random_shape("bf16", HYBRID)
+        theirs, ours, plain, real = (cache_bytes_per_token(each, "bf16") for each in shapes)
+        state = state_pages(shape, "bf16") * PAGE_TOKENS * plain // theirs
+        return cls(theirs, ours, state, scale, scale * plain / real)
 
     def own(self, turns: int) -> float:
         """The tokens of a conversation after so many turns, without the shared prefix."""
@@ -181,7 +184,9 @@ def host_gigabytes(options: argparse.Namespace, sizes: Sizes) -> float:
 def redline_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Server:
     flags = f"--context-length {_context(sizes)} --max-running-requests {_RUNNING}"
     flags += f" --hicache-size {host_gigabytes(options, sizes)}"
-    flags += f" --max-total-tokens {start.device_tokens}" * bool(start.device_tokens)
+    if start.device_tokens:
+        tokens = _in_pages(start.device_tokens * sizes.token_bytes / sizes.own_token_bytes)
+        flags += f" --max-total-tokens {tokens}"
     flags += f" --speculative-algorithm NEXTN --speculative-num-steps {_DRAFTS}" * options.mtp
     return Server("Redline", REDLINE, shlex.split(f"{flags} {options.flags}"))
 
@@ -269,10 +274,9 @@ class Benchmark:
             with first_token(server, self._folders, results) as client:
                 caches = self._caches(client, server)
                 if not server.peer:
-                    info = client.get("/server_info").json()
-                    self.card = ServerFacts(info, {}).gpu_name
-                    tokens, whole_card = info["max_total_num_tokens"], not start.device_tokens
-                    start = Start(start.workloads, tokens, whole_card)
+                    self.card = ServerFacts(client.get("/server_info").json(), {}).gpu_name
+                    tokens = round(caches["device_gb"] * GB / self._sizes.token_bytes)
+                    start = Start(start.workloads, tokens, whole_card=not start.device_tokens)
                     self._starts[place] = start
                 results["starts"].append(
                     caches | {"workloads": start.workloads, "flags": server.flags}
@@ -330,8 +334,9 @@ class Benchmark:
         settings = effective_settings(info)
         slots = settings["max_mamba_cache_size"] if server.peer else 0
         tokens = info["max_total_num_tokens"] + slots * self._sizes.state
+        token_bytes = self._sizes.token_bytes if server.peer else self._sizes.own_token_bytes
         return {
-            "device_gb": tokens * self._sizes.token_bytes / GB,
+            "device_gb": tokens * token_bytes / GB,
             "host_gb": settings["hicache_size"],
             "running": settings["max_running_requests"],
         }

@@ -53,7 +53,7 @@ def test_both_servers_get_the_same_bytes(planned, workload, layers):
     assert parse_settings(ours.flags, "serve")["context_length"] == 131072
 
 
-@pytest.mark.parametrize(("words", "layers"), [("overflow", 12), ("overflow --mtp", 13)])
+@pytest.mark.parametrize(("words", "layers"), [("overflow", 12), ("overflow --mtp", 12.5)])
 def test_vllm_gets_the_same_bytes_too(planned, words, layers):
     options, sizes, [start] = planned(*words.split())
     ours, theirs = (
