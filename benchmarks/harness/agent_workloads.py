@@ -205,6 +205,7 @@ class Workloads:
         kept = {name: figures.get(name) for name in _KEPT} | {
             "cache_hit_rate": (figures["total_cached_tokens"] or 0) / tokens,
             "host_hit_rate": (host_hits(self._client) - before) / tokens,
+            "tokens_a_step": _tokens_a_step(result.outcomes),
             "reading_seconds": reading,
         }
         return replace(job, histories=result.histories), kept
@@ -281,16 +282,21 @@ class Workloads:
 
 
 def _decoding(outcomes: list[Outcome]) -> Figures:
-    """The speed while all the requests decode. The servers send one event for each step."""
+    """The speed while all the requests decode."""
     start = max(each.arrivals[0] for each in outcomes)
     end = min(each.arrivals[-1] for each in outcomes)
     if end <= start:
         raise RuntimeError("the requests did not all run at once")
     tokens = sum(np.ptp(np.interp([start, end], each.arrivals, each.counts)) for each in outcomes)
     rate = float(tokens / (end - start))
-    yielded = float(np.concatenate([np.diff(each.counts) for each in outcomes]).mean())
+    yielded = _tokens_a_step(outcomes)
     step_ms = 1000 * len(outcomes) * yielded / rate
     return {"decode_throughput": rate, "tokens_a_step": yielded, "step_ms": step_ms}
+
+
+def _tokens_a_step(outcomes: list[Outcome]) -> float:
+    """The servers send one event for each step."""
+    return float(np.concatenate([np.diff(each.counts) for each in outcomes]).mean())
 
 
 def _succeeded(outcomes: list[Outcome]) -> list[Outcome]:
