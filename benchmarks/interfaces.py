@@ -10,13 +10,10 @@ stream starts, and its client times it from its first token to its end. The tool
 --simulated needs no GPU. Its steps take as long as that model's on an H200 at a short context.
 With --mtp it accepts a fixed share of its random drafts, and the cases whose grammars would forbid
 those are left out. The command exits with 1 if a case is over 5% slower.
-
-`Engine` is timed after `gc.freeze()`. Without that, full collections stall it under many streams.
 """
 
 import argparse
 import asyncio
-import gc
 import json
 import re
 import sys
@@ -291,11 +288,7 @@ def open_engine(folder: Path, options: argparse.Namespace) -> Iterator[redline.E
         device if options.simulated else nullcontext(),
         redline.Engine(folder, load_format="dummy", **settings_of(options)) as engine,
     ):
-        gc.freeze()  # as docs/api.md advises; a server does it for itself
-        try:
-            yield engine
-        finally:
-            gc.unfreeze()
+        yield engine
 
 
 def main() -> int:

@@ -1,8 +1,10 @@
 import asyncio
 import copy
+import gc
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -35,6 +37,18 @@ def test_a_batch_equals_its_members_alone_and_from_threads(engine):
     with ThreadPoolExecutor() as pool:
         alone = pool.map(lambda *args: engine.generate(*args, return_logprob=True), PROMPTS, params)
     assert [*map(essence, alone)] == [*map(essence, batch)]
+
+
+@pytest.mark.parametrize(
+    ("before", "during"),
+    [((700, 10, 10), (2000, 10, 50)), ((9000, 20, 10), (9000, 20, 50)), ((0, 10, 10), (0, 10, 10))],
+)
+def test_full_collections_are_rare_until_the_shutdown(tiny_model, request, before, during):
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(*before)
+    with redline.Engine(tiny_model("llama")):
+        assert gc.get_threshold() == during
+    assert gc.get_threshold() == before
 
 
 def test_a_stream_grows_into_the_whole_reply(engine):

@@ -23,6 +23,7 @@ from redline.api.limits.admission import Admission
 from redline.api.limits.idle_connections import accept
 from redline.api.routes import build_runner
 from redline.api.web_pages import is_loopback
+from redline.engine import garbage
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.info import server_args, startup_line
 from redline.engine.frontend.input_processor import InputProcessor
@@ -39,8 +40,6 @@ from redline.spec.settings.table import Settings
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 8192  # a load generator opens all its connections at once
-# With Python's defaults, a burst of requests sets off full collections, which stall every stream.
-_GC_THRESHOLDS = 2000, 10, 50
 # After each wait, the event loop waits this long for a thread that reads a body to yield the GIL.
 _SWITCH_SECONDS = 0.0005
 # The kernel drops a connection whose peer takes no byte for this long, or answers no probe.
@@ -135,7 +134,7 @@ async def _log_readiness(core: CoreClient, settings: Settings, processor: InputP
     await core.settled.wait()
     if not core.failure:
         gc.freeze()  # a full collection would otherwise walk every module between two tokens
-        gc.set_threshold(*_GC_THRESHOLDS)
+        gc.set_threshold(*garbage.THRESHOLDS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         url = _url(settings)
         systemd.notify("READY=1", f"STATUS=Serving on {url}")

@@ -8,7 +8,7 @@ import queue
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -18,6 +18,7 @@ from redline.engine.frontend.info import server_info
 from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.frontend.python_calls import PythonChat, generate_call
 from redline.engine.frontend.request_state import Call, RequestState
+from redline.engine.garbage import rare_collections
 from redline.engine.launch import prepare
 from redline.engine.logs import configure_logging
 from redline.engine.process.handle import start_core_thread
@@ -68,6 +69,8 @@ class Engine:
         self._thread.start()
         self._lock = threading.RLock()
         self._open = True
+        self._until_shutdown = ExitStack()
+        self._until_shutdown.enter_context(rare_collections())
         atexit.register(self.shutdown)
         try:
             self._run(self._core.connect(self._handle.socket))
@@ -162,6 +165,7 @@ class Engine:
                 return
             self._open = False
         atexit.unregister(self.shutdown)
+        self._until_shutdown.close()
         asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
