@@ -205,6 +205,8 @@ def sglang_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Se
         --max-total-tokens {start.device_tokens - slots * sizes.state} --enable-metrics"""
     if host := host_gigabytes(options, sizes):
         limits += f" --enable-hierarchical-cache --hicache-size {math.ceil(host)}"
+    if "fleet" in start.workloads:  # or each chunk of a long prompt would leave a state behind
+        limits += " --mamba-max-states-per-path 2"
     experts = sglang_setup.expert_kernels(options)[0]
     # The hybrid prefix cache allows its opt-in ReplaySSM only with drafts. Without that, each draft
     # of a running request would take another state.

@@ -198,7 +198,8 @@ class Workloads:
         reading, before = monotonic() - began, host_hits(self._client)
         result = run_here(job, ignore_progress)
         timeline = Timeline(_succeeded(result.outcomes))
-        figures = measure(timeline, {}, True) | agent_figures(job, [result], timeline, {}, earlier)
+        own = [each for each in earlier if each.conversation in job.conversations]
+        figures = measure(timeline, {}, True) | agent_figures(job, [result], timeline, {}, own)
         earlier += result.outcomes
         self._cached = [history.prompt for history in result.histories.values()]
         tokens = figures["total_input_tokens"]

@@ -16,6 +16,7 @@ from benchmarks.harness.shapes import HYBRID, write_config
 from redline.cli.flags import parse_settings
 from redline.lab.bench.agents.drawn import draw_turns
 from redline.spec.model_config import read_shape
+from tests.lab.scripted import Script, ScriptedServer
 
 TOKEN_BYTES = 12 * 2 * 2 * 256 * 2  # attention layers, K and V, heads, their size, bf16
 STATE_BYTES = 36 * (64 * 128 * 128 * 4 + 3 * 12288 * 2)  # the delta nets' matrices and convolutions
@@ -109,18 +110,20 @@ def test_the_fleets_first_turns_are_typical():
         assert part[:count].mean((0, 1)) == pytest.approx(usual, rel=0.15)
 
 
-@pytest.mark.parametrize(
-    ("first", "tried"), [(20, [20, 24, 28]), (32, [32, 28, 24]), (24, [24, 28])]
-)
+@pytest.mark.parametrize(("first", "tried"), [(2, [2, 4, 6]), (8, [8, 6, 4])])
 def test_the_fleet_changes_until_the_verdict_does(monkeypatch, first, tried):
-    def measure(self, job, count, earlier):
-        return job, {"median_per_user_decode_throughput": 1250 / count, "p90_ttft_ms": 500}
+    def with_limit_of_four(self, job, count, earlier, measure=Workloads._measure):
+        job, figures = measure(self, job, count, earlier)
+        return job, figures | {"median_per_user_decode_throughput": 200 / count, "p90_ttft_ms": 1}
 
-    monkeypatch.setattr(Workloads, "_measure", measure)
-    transport = httpx.MockTransport(lambda request: httpx.Response(200))
-    with httpx.Client(transport=transport, base_url="http://127.0.0.1") as client:
-        runs = list(Workloads(client, SGLANG, 1000, 1).fleet(first, 4, 1))
-    assert [(run["agents"], run["within_limits"]) for run in runs] == [(n, n <= 24) for n in tried]
+    monkeypatch.setattr(Workloads, "_measure", with_limit_of_four)
+    with (
+        ScriptedServer(Script(prefix_cache=True)) as server,
+        httpx.Client(base_url=server.url) as client,
+    ):
+        runs = list(Workloads(client, SGLANG, 1000, 0.01).fleet(first, 2, 0.6))
+    assert [(run["agents"], run["within_limits"]) for run in runs] == [(n, n <= 4) for n in tried]
+    assert all(0.5 < run["ideal_cache_hit_rate"] < 1 for run in runs)
 
 
 def test_a_ratio_is_against_the_best_peer_and_above_one_where_redline_is_better():
