@@ -1,6 +1,6 @@
-"""Draws Redline's rates beside the best peer's, from the --json output of `benchmarks.server`.
+"""Draws the agents that each server serves, from the --json output of `benchmarks.agents fleet`.
 
-python -m benchmarks.plot_lead server.json docs/lead.svg
+python -m benchmarks.plot_lead fleet.json docs/lead.svg
 """
 
 import argparse
@@ -10,39 +10,36 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.harness.shapes import PREFILL
+from benchmarks.harness.agent_workloads import FLEET_TOKENS_PER_S, FLEET_TTFT_MS
 from benchmarks.plot import OURS, THEIRS
 
-
-def draw_case(axes, title: str, ours: float, theirs: float) -> None:
-    bars = axes.bar(["Redline", "Best peer"], [ours, theirs], color=[OURS, THEIRS], width=0.7)
-    axes.bar_label(bars, fmt="{:,.0f}", padding=2)
-    axes.set(title=f"{title}: {ours / theirs:.2f} times", yticks=[])
-    axes.title.set_size("medium")
-    axes.margins(y=0.2)
-    axes.spines[["left", "right", "top"]].set_visible(False)
+_RESULT = "fleet within the limits"
 
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
-    for name in "server", "picture":
+    for name in "fleet", "picture":
         arguments.add_argument(name, type=Path)
     options = arguments.parse_args()
-    result = json.loads(options.server.read_text())
-    if "best_peer" not in result:
-        arguments.error(f"{options.server} is of a run without a peer")
+    result = json.loads(options.fleet.read_text())
+    runs = {name: run for name, run in result["runs"].items() if _RESULT in run.get("cases", ())}
+    if len(runs) < 2:
+        arguments.error(f"{options.fleet} has the fleets of fewer than two servers")
 
     matplotlib.rcParams["svg.fonttype"] = "none"
-    figure = Figure(figsize=(9.5, 2.2), layout="constrained")
-    for axes, case in zip(
-        figure.subplots(1, len(result["redline"])), result["redline"], strict=True
-    ):
-        rates = (result[server][case]["tokens_per_s"] for server in ("redline", "best_peer"))
-        draw_case(
-            axes, f"Prefill of {PREFILL:,}" if case == "prefill" else case.capitalize(), *rates
-        )
-    what = f"{result['model']}, random {result['weights'].upper()} weights"
-    figure.suptitle(f"Tokens a second over HTTP: {what}, one {result['card']}")
+    figure = Figure(figsize=(8, 0.8 + 0.45 * len(runs)), layout="constrained")
+    axes = figure.subplots()
+    agents = [run["cases"][_RESULT]["agents"] for run in runs.values()]
+    colors = [THEIRS if run["peer"] else OURS for run in runs.values()]
+    axes.bar_label(axes.barh([*runs], agents, color=colors), fmt="{:.0f} agents", padding=4)
+    limits = f"p90 TTFT within {FLEET_TTFT_MS / 1000:g} s, and {FLEET_TOKENS_PER_S} tokens a second"
+    axes.set(xticks=[], xlabel=f"{limits} for the median turn")
+    axes.invert_yaxis()
+    axes.margins(x=0.13)
+    axes.spines[["bottom", "right", "top"]].set_visible(False)
+    figure.suptitle(
+        f"Coding agents served: {result['model']}, random weights, one {result['card']}"
+    )
     figure.savefig(options.picture)
 
 
