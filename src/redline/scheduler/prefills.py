@@ -151,7 +151,7 @@ class PrefillPlanner:
     def _expected_hit(self, request: Request) -> int:
         """The length of a waiting request's cached prefix."""
         hit = self._cache.hit_for(request)
-        if self.queue.size > 1:  # it may have to wait for the others
+        if hit.tokens and self.queue.size > 1:  # it may have to wait for the others
             self._cache.renew(request, hit)
         return hit.tokens
 

@@ -106,8 +106,7 @@ class PrefixCache:
     def renew(self, request: Request, hit: Hit) -> None:
         """Counts a waiting request's prefix as just used, so that idle ones are evicted first."""
         keys = request.keys[: hit.tokens // PAGE_TOKENS]
-        if self.state_pages and keys:
-            keys += self._snapshot(keys[-1])
+        keys += self._snapshot(keys[-1])
         for pool in self.tiers.pools[:2]:
             pages = np.array(pool.pages_of(keys), np.int32)
             pool.rate(pages[pool.worth[pages] == Worth.LIVE], Worth.LIVE, self._now)
