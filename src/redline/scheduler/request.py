@@ -20,7 +20,8 @@ class CacheUse:
     snapshots: list[bytes] = field(default_factory=list)  # the prefixes that it saved or restored
     guesses: list[bytes] = field(default_factory=list)  # those that it saved as a `Worth.GUESS`
     ends: tuple[bytes, ...] = ()  # those that its next turn may start from
-    replaces: list[bytes] = field(default_factory=list)  # the `ends` of its previous turn
+    fallbacks: tuple[bytes, ...] = ()  # earlier turns' ends that an edit may start from
+    replaces: list[bytes] = field(default_factory=list)  # the other snapshots of its previous turn
 
 
 _UNUSED = CacheUse()  # all requests share it until their first admission, and none changes it

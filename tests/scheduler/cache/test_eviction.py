@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from redline.scheduler.cache.pages import Worth
 from tests.scheduler.driver import Driver, random_prompt
 
 STATE = pytest.mark.parametrize("state", [0, 8], ids=["attention only", "hybrid"])
@@ -183,6 +184,73 @@ def test_a_turn_hits_although_the_template_drops_the_last_prompts_end(length):
     chats.turn("chat", length - 500)
     cached, possible = chats.turn("chat", 200, dropped=5)
     assert cached >= possible - 64
+
+
+def full_cache(host):
+    """Other prompts fill it between two turns, so that a replaced snapshot is lost at once."""
+    chats = Chats(state=8, pages=200, host=host)
+    turn = chats.turn
+
+    def turn_after_another_prompt(*arguments, **options):
+        chats.ask(random_prompt(700, next(chats.seeds)))
+        return turn(*arguments, **options)
+
+    for seed in range(1000, 1030):
+        chats.ask(random_prompt(1500, seed))
+    chats.turn = turn_after_another_prompt
+    return chats
+
+
+@pytest.mark.parametrize("host", [0, 100])
+@pytest.mark.parametrize("seed", range(4))
+def test_once_one_has_been_seen_an_edit_of_the_last_turn_starts_from_the_turn_before(seed, host):
+    rng, chats, missed = random.Random(seed), full_cache(host), []
+    chats.turn("chat", 1500)
+    for _ in range(4):
+        for _ in range(rng.randint(2, 4)):
+            chats.turn("chat", 200)
+        cached, possible = chats.turn("chat", 200, dropped=rng.randint(90, 190))
+        missed.append(possible - cached)
+    assert missed[0] > 400 and max(missed[1:]) <= 192
+
+
+@pytest.mark.parametrize("host", [0, 100])
+def test_a_users_message_starts_from_the_last_one_although_the_reasoning_since_is_dropped(host):
+    chats, missed = full_cache(host), []
+    chats.turn("chat", 1500)
+    for tool_calls in 5, 7, 2, 1, 4, 12:
+        for _ in range(tool_calls):
+            chats.turn("chat", 150)
+        dropped = 150 * tool_calls + 2
+        cached, possible = chats.turn("chat", 40 * tool_calls + 100, dropped=dropped)
+        missed.append(possible - cached)
+    assert missed[0] > 64 >= max(missed[1:])
+
+
+def test_no_snapshot_is_kept_for_edits_long_after_the_last():
+    chats = Chats(state=8, pages=400)
+    device = chats.driver.scheduler._cache.device
+    for new, dropped in (500, 0), (200, 0), (200, 0), (200, 150), (200, 0), (200, 0):
+        chats.turn("edited", new, dropped)
+    kept = []
+    for name in "soon", "late":
+        chats.turn(name, 290)
+        before = device.idle_at(Worth.LIVE)
+        chats.hit_rate([name] * 4, new=64)
+        kept.append(device.idle_at(Worth.LIVE) - before - 4)
+        for _ in range(256):
+            chats.ask([1, 2, 3])
+    assert kept == [8, 0]
+
+
+@pytest.mark.parametrize("host", [0, 100])
+def test_a_system_prompts_snapshot_lasts_while_one_conversation_on_it_goes_on(host):
+    chats, system = full_cache(host), random_prompt(1000, 999)
+    for name in range(4):
+        chats.prompts[name] = system
+        chats.turn(name, 300)
+    chats.hit_rate([3] * 30, new=30)
+    assert chats.ask(system + random_prompt(300, 998)) == 960
 
 
 def test_a_system_prompts_snapshot_outlives_the_turns_that_start_from_it():

@@ -1,7 +1,7 @@
 """Finds a request's prefix in any tier, and decides what its pages and snapshots are worth."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import filterfalse, takewhile
 from typing import NamedTuple
 
@@ -164,7 +164,7 @@ class PrefixCache:
         takes_spare = spare and request.prompt_length - hit.tokens > self.grid
         if takes_spare and hit.snapshot and use.snapshots[0] in use.replaces:
             # Its next snapshot is certain, so no other conversation should make room for both.
-            replaced = (key for prefix in use.replaces for key in self._snapshot(prefix))
+            replaced = self._snapshots(use.replaces)
             device.rate(device.pages_of(replaced), Worth.STALE)
         table = np.concatenate([shared, device.take(pages - len(shared), self._now)])
         state = device.take(self.state_pages, self._now)
@@ -229,7 +229,7 @@ class PrefixCache:
         if not request.keys:
             return
         unlikely = self._unlikely_from(request)
-        saved = [key for prefix in use.snapshots for key in self._snapshot(prefix)]
+        saved = self._snapshots(use.snapshots)
         pages = np.array(device.pages_of(saved), np.int32)
         # Another request may have saved one of them again, in a step that is still in flight.
         tiers.finite[pages[self._written_in[pages] < committed_steps]] = True
@@ -237,7 +237,7 @@ class PrefixCache:
         tiers.persist(request.keys[unlikely:], Worth.UNLIKELY, self._now)
         tiers.persist(saved, self._end_worth(request), self._now)
         if any(len(device.match(self._snapshot(end))) == self.state_pages for end in use.ends):
-            tiers.discard([key for prefix in use.replaces for key in self._snapshot(prefix)])
+            tiers.discard(self._snapshots(use.replaces))
 
     def leave(self, request: Request, table: Ints, state: Ints, planned: int) -> Ints:
         """Rates the pages of a request that gives up its row. Returns all that it held."""
@@ -252,12 +252,15 @@ class PrefixCache:
                 self._written_in[state] = self.step - 1
                 use.snapshots.append(prefix)
         unused = filterfalse(self._conversations.is_fork, use.guesses)
-        guessed = [key for prefix in unused for key in self._snapshot(prefix)]
+        guessed = self._snapshots(unused)
         # A conversation's last pages are useless without its snapshots, so both get the same age.
         ends = self._end_keys(use)
+        # Nor should a system prompt's snapshot age while the conversations on it go on.
+        forked = self._snapshots(self._conversations.first_common_fork(request.keys))
         for pool in self.tiers.pools[:2]:
             pool.rate(pool.pages_of(guessed), Worth.GUESS, self._now)
             pool.rate(pool.pages_with_incoming(ends), self._end_worth(request), self._now)
+            pool.rate(pool.pages_of(forked), Worth.LIVE, self._now)
         unlikely = self._unlikely_from(request)
         device.rate(np.concatenate([table[:unlikely], state]), Worth.LIVE, self._now)
         device.rate(table[unlikely:], Worth.UNLIKELY, self._now)
@@ -265,7 +268,7 @@ class PrefixCache:
 
     def withdraw(self, request: Request) -> None:
         """Removes a request's prefix and snapshots from every tier."""
-        saved = [key for prefix in request.use.snapshots for key in self._snapshot(prefix)]
+        saved = self._snapshots(request.use.snapshots)
         self.tiers.withdraw([*request.keys, *saved])
 
     def clear(self) -> None:
@@ -300,8 +303,9 @@ class PrefixCache:
             is_too_late = before and lost and self._outlasts_cache(min(wait, before.wait))
             if is_too_late and not self._has_room_to_keep(request, hit):
                 request.unlikely_from = hit.tokens
-        old, turn = key_at(keys, known) if before else None, Turn(self._now, wait, use.ends)
-        use.replaces = conversations.advance(old, self._turn_key(request), turn)
+        turn = Turn(self._now, wait, use.ends)
+        turn, use.replaces = conversations.advance(keys, known, self._turn_key(request), turn)
+        use.fallbacks = turn.fallbacks
         if not self.state_pages:
             return known
 
@@ -370,8 +374,11 @@ class PrefixCache:
     def _snapshot(self, prefix: bytes) -> list[bytes]:
         return snapshot_keys(prefix, self.state_pages)
 
+    def _snapshots(self, prefixes: Iterable[bytes]) -> list[bytes]:
+        return [key for prefix in prefixes for key in self._snapshot(prefix)]
+
     def _end_keys(self, use: CacheUse) -> list[bytes]:
-        return [key for end in use.ends for key in self._snapshot(end)]
+        return self._snapshots(dict.fromkeys(use.fallbacks + use.ends))
 
     def _unlikely_from(self, request: Request) -> int:
         """The index of its first UNLIKELY page, or one past any page."""
