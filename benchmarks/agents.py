@@ -33,6 +33,7 @@ from msgspec.structs import replace
 from benchmarks.harness.agent_workloads import (
     ADDED,
     FLEET_CONTEXT,
+    FLEET_SEED,
     MOST_AGENTS,
     OUTPUT,
     OWN,
@@ -316,7 +317,8 @@ class Benchmark:
         else:
             most, options = 0, self._options
             first = options.agents[min([*self._makers].index(server.name), len(options.agents) - 1)]
-            for figures in workloads.fleet(first, options.step, options.seconds, options.traces):
+            work = options.seconds, options.traces, options.seed
+            for figures in workloads.fleet(first, options.step, *work):
                 yield f"fleet of {figures['agents']}", figures
                 most = figures["agents"] if figures["within_limits"] else most
             yield "fleet within the limits", {"agents": most}
@@ -424,6 +426,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--step", type=int, default=4, help="agents between two sizes of the fleet")
     add("--seconds", type=float, default=60, help="for each size of the fleet")
     add("--traces", help="a trace, or a folder of them, for the fleet to replay")
+    add("--seed", type=int, default=FLEET_SEED, help="of the fleet's turns, drawn or replayed")
     add("--scale", type=float, default=1, help="multiplies every length and wait")
     add("--config", type=Path, help="a config.json to serve instead")
     arguments.set_defaults(model=HYBRID)

@@ -119,7 +119,12 @@ class Workloads:
         return self._measure(job, conversations, [])[1]
 
     def fleet(
-        self, count: int, step: int, seconds: float, traces: str | None = None
+        self,
+        count: int,
+        step: int,
+        seconds: float,
+        traces: str | None = None,
+        seed: int = FLEET_SEED,
     ) -> Iterator[Figures]:
         """Serves `count` agents, and then `step` more or fewer, until the verdict changes.
 
@@ -130,7 +135,7 @@ class Workloads:
         pool = Workload(
             dataset_name="agentic",
             dataset_path=traces,
-            seed=FLEET_SEED,
+            seed=seed,
             max_concurrency=min(count + _MOST_RUNS * step, MOST_AGENTS),
             # A run starts with a part of a wait, so each may use up one more.
             duration=_MOST_RUNS * (seconds + _FLEET_WAIT_SECONDS * self._scale),

@@ -9,6 +9,7 @@ from itertools import pairwise, takewhile
 import pytest
 
 from redline.cli.main import main
+from redline.lab.bench.agents.scripts import write_scripts
 from redline.lab.bench.run import run_benchmark
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.senders import run_here
@@ -136,6 +137,15 @@ def test_a_timed_replay_meets_its_agents_in_the_middle_of_their_work(server, tmp
     _, (first, second) = run(server, timed)
     assert len(first.prompt) > 3 * 8
     assert shared(first.prompt, second.prompt) == len(first.prompt) == len(second.prompt) - 8
+
+
+def test_agents_that_are_under_way_are_mostly_in_long_conversations(tmp_path):
+    for number, (turns, blocks) in enumerate([(2, 1), (40, 9)] * 10):
+        write(tmp_path / f"{number}.json", weka(*[weka_turn([*range(blocks)], 0, 1)] * turns))
+    workload = replaying(tmp_path, warmup_requests=None)
+    timed = replace(workload, num_prompts=None, max_concurrency=100, duration=0.1)
+    agents = write_scripts(timed, None).conversations
+    assert sum(agent.turns[0].prompt_tokens > 64 for agent in agents) > 70  # 95% of turns are
 
 
 def test_a_turn_that_appends_repeats_the_whole_prompt_before_it(server, tmp_path):

@@ -29,6 +29,9 @@ _CONTEXT_SHARE = 0.9
 # An agent gets enough turns to last for --duration on a server that is this fast.
 _LEAST_TURN_SECONDS, _LEAST_TOKEN_SECONDS = 0.005, 0.0005
 _MAX_BLOCKS = 2**24
+# An agent starts at any turn of this many conversations, since it spends more time in long ones.
+# With one, a short run of real traces had 58% more prefill than a long run; with four it has 9%.
+_START_CONVERSATIONS = 4
 
 
 class Scripts(NamedTuple):
@@ -138,10 +141,11 @@ class _Replay:
             timed = not (self._workload.max_concurrency or self._workload.request_rate)
             return (arrival * self._workload.agentic_wait_scale if timed else 0), turns
         if self._workload.duration:  # an agent that has finished takes another conversation
+            more = (later for _, later in self._conversations)
             if is_under_way:  # or a short run would see only the short contexts of first turns
+                turns = [*itertools.chain(turns, *itertools.islice(more, _START_CONVERSATIONS - 1))]
                 turns = _from_any_turn(turns, random.Random(f"start {self._workload.seed} {agent}"))
-            more = (turn for _, later in self._conversations for turn in later)
-            return 0, itertools.chain(turns, more)
+            return 0, itertools.chain(turns, itertools.chain.from_iterable(more))
         return 0, turns
 
     def skipped(self) -> list[str]:
