@@ -196,8 +196,8 @@ def sglang_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Se
     """Divides the device's bytes between SGLang's two pools, so that the most requests can run."""
     assert start.device_tokens
     own = sizes.own(_FIT[1] if "fit" in start.workloads else _OVERFLOW[1])
-    if "fleet" in start.workloads:  # under half of the agents have a request running
-        own = 2 * sizes.scale * _FLEET_OWN
+    if "fleet" in start.workloads:  # idle agents need state slots too, or they lose their contexts
+        own = sizes.scale * _FLEET_OWN
     room = start.device_tokens - sizes.scale * SHARED
     running = max(int(room / (own + _SGLANG_SLOTS * sizes.state)), _least_running(start.workloads))
     slots = _SGLANG_SLOTS * running

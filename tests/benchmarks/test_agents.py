@@ -54,6 +54,13 @@ def test_both_servers_get_the_same_bytes(planned, workload, layers):
     assert parse_settings(ours.flags, "serve")["context_length"] == 131072
 
 
+def test_sglang_has_state_slots_for_each_agent_whose_context_fits_on_the_device(planned):
+    options, sizes, [start] = planned("fleet", "--mtp", "--device-gb", "55")
+    server = agents.sglang_server(options, sizes, start)
+    contexts = value(server, "--max-total-tokens") / 65_000
+    assert contexts > 20 and value(server, "--max-mamba-cache-size") > 4.5 * contexts
+
+
 @pytest.mark.parametrize(("words", "layers"), [("overflow", 12), ("overflow --mtp", 12.5)])
 def test_vllm_gets_the_same_bytes_too(planned, words, layers):
     options, sizes, [start] = planned(*words.split())
