@@ -5,7 +5,7 @@
 It serves Qwen3.5-122B with random weights, and a synthetic tokenizer of the real size. A load is so
 many streams with one cached prompt of about so many tokens. Once all the others decode, the last
 stream starts, and its client times it from its first token to its end. The tools alone have about
-26,000 tokens, so the cases that have them are compared with ids of the same prompt.
+26,000 tokens and the image about 900, so each case is compared with a prompt of as many ids.
 
 --simulated needs no GPU. Its steps take as long as that model's on an H200 at a short context.
 With --mtp it accepts a fixed share of its random drafts, and the cases whose grammars would forbid
@@ -35,7 +35,7 @@ import uvloop
 import redline
 from benchmarks.harness import interface_cases as cases
 from benchmarks.harness.conversation import Json
-from benchmarks.harness.interface_cases import BASELINES, CASES, Case, Prompt, with_limit
+from benchmarks.harness.interface_cases import CASES, Case, Prompt, with_limit
 from benchmarks.harness.servers import REDLINE, Server, started
 from benchmarks.harness.shapes import HYBRID, write_config
 from benchmarks.harness.simulated_server import SIMULATED, Pace, SimulatedWorker
@@ -59,7 +59,7 @@ _PACE = Pace(
 _SHRUNK = {"hidden_size": 256, "num_experts": 8, "linear_num_value_heads": 16}
 _SHRUNK |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "num_key_value_heads": 1}
 _MOST_SLOWER = 0.05
-_FEWEST_TOKENS, _BACKGROUND_TOKENS = 8, 4096
+_FEWEST_TOKENS, _BACKGROUND_TOKENS = 32, 4096
 _ROOM = 32768  # in the context beyond the longest load, for tools, an image and the replies
 _KEPT_READS = 32  # of a stream, which hold its last event
 _FIRST_TOKEN = {
@@ -208,7 +208,7 @@ class Table:
         self.worst = -1.0  # the share by which the slowest case is slower than its baseline
         self._options, self._vocab = options, vocab
         self._prompts: dict[tuple[int, bool], Prompt] = {}
-        self._baselines: dict[tuple[Load, bool], Timing] = {}
+        self._baselines: dict[tuple[Load, str], Timing] = {}
 
     def run_server(self, client: httpx.Client, chosen: dict[str, Case]) -> None:
         print(
@@ -218,12 +218,13 @@ class Table:
         print("|---" * 9 + "|")
         target = HttpTarget(client)
         for load in self._options.loads:
-            for tools in sorted({case.tools for case in chosen.values()}):
-                if (load.prompt, tools) not in self._prompts:
+            for baseline in dict.fromkeys(case.baseline for case in chosen.values()):
+                if (load.prompt, tools := CASES[baseline].tools) not in self._prompts:
                     prompt = Prompt(client, self._vocab, load.prompt, tools=tools)
                     self._prompts[load.prompt, tools] = prompt
-                own = [n for n, c in chosen.items() if (c.through, c.tools) == ("server", tools)]
-                for name in dict.fromkeys([BASELINES[tools], *own]):
+                served = (name for name, case in chosen.items() if case.through == "server")
+                own = [name for name in served if CASES[name].baseline == baseline]
+                for name in dict.fromkeys([baseline, *own]):
                     self._run(target, load, name)
 
     def run_engine(self, engine: redline.Engine, names: list[str]) -> None:
@@ -233,17 +234,19 @@ class Table:
                 self._run(target, load, name)
 
     def _run(self, target: Target, load: Load, name: str) -> None:
-        route, word, tools, *_ = CASES[name]
-        prompt = self._prompts[load.prompt, tools]
-        body = word(prompt)
+        case = CASES[name]
+        prompt = self._prompts[load.prompt, case.tools]
+        route, body = case.route, case.body(prompt)
         uvloop.run(time_case(target, route, body, 1, 2))  # caches the prompt and any grammar
         step = _PACE.forward + _PACE.sampling + _PACE.row * load.streams
         tokens = max(round(self._options.seconds / step), _FEWEST_TOKENS)
         timing = uvloop.run(time_case(target, route, body, load.streams, tokens))
-        slower = timing.token_ms / self._baselines.setdefault((load, tools), timing).token_ms - 1
+        baseline = self._baselines.setdefault((load, case.baseline), timing)
+        slower = timing.token_ms / baseline.token_ms - 1
+        length = len(prompt.image_ids if case.image else prompt.ids)
         self.worst = max(self.worst, slower)
         print(
-            f"| {load.streams} | {len(prompt.ids):,} | {name} | {timing.token_ms:.2f} "
+            f"| {load.streams} | {length:,} | {name} | {timing.token_ms:.2f} "
             f"| {slower:+.1%} | {timing.chunk_ms:.1f} | {timing.first_token_ms:.0f} "
             f"| {timing.front_us:.0f} | {timing.core_us:.0f} |",
             flush=True,

@@ -65,6 +65,8 @@ class Prompt:
                 talk.add_turn(_TURN_CHARACTERS)
         self.ids: list[int] = post("/tokenize", talk.chat())["tokens"]
         self.text = post("/detokenize", {"tokens": self.ids, "skip_special_tokens": False})["text"]
+        # Plain words stand for the image, since attention takes longer with its tokens.
+        self.image_ids = (self.ids + words)[: post("/tokenize", _image(self))["count"]]
 
 
 class Case(NamedTuple):
@@ -73,6 +75,12 @@ class Case(NamedTuple):
     tools: bool = False
     drafts_fit: bool = True  # false if its grammar forbids most random drafts
     through: Literal["server", "engine"] = "server"
+    image: bool = False
+
+    @property
+    def baseline(self) -> str:
+        """The case that sends as many tokens to /generate, as ids."""
+        return "ids-tools" if self.tools else "ids-image" if self.image else "ids"
 
 
 def with_limit(route: str, body: Json, tokens: int) -> Json:
@@ -121,8 +129,6 @@ def _json(prompt: Prompt) -> Json:
     return prompt.talk.chat() | _NOT_THINKING | {"response_format": wanted}
 
 
-# Each case is compared with the one of these that has its prompt.
-BASELINES = {False: "ids", True: "ids-tools"}
 CASES = {
     "ids": Case(GENERATE, _ids),
     "text": Case(GENERATE, lambda prompt: {"text": prompt.text}),
@@ -130,7 +136,8 @@ CASES = {
     "chat": Case(CHAT, _chat()),
     "chat-logprobs": Case(CHAT, _chat(logprobs=True, top_logprobs=20)),
     "chat-json": Case(CHAT, _json, drafts_fit=False),
-    "chat-image": Case(CHAT, _image),
+    "ids-image": Case(GENERATE, lambda prompt: {"input_ids": prompt.image_ids}, image=True),
+    "chat-image": Case(CHAT, _image, image=True),
     "ids-tools": Case(GENERATE, _ids, tools=True),
     "chat-tools": Case(CHAT, _chat(), tools=True),
     "chat-strict": Case(CHAT, _strict, tools=True),
