@@ -140,3 +140,30 @@ def test_random_traffic_under_any_tiers_and_policy(seed):
 def test_much_more_random_traffic(seed):
     reuse, depth = ("prompts", "everything", "nothing")[seed % 3], 1 + (seed % 5 > 0)
     assert run_traffic(seed, reuse, depth, (0, 1, 0, 3)[seed % 4], (0, 1, 3, 16, 0, 5, 0)[seed % 7])
+
+
+@pytest.mark.parametrize("tiers", [{}, {"host": 40}, {"host": 24, "disk": 80}], ids=str)
+@pytest.mark.parametrize("seed", range(3))
+def test_agents_that_go_back_to_earlier_turns_get_their_plain_answers(seed, tiers):
+    rng = random.Random(seed)
+    driver = Driver(rows=3, pages=48, context=1100, state=2, group=1 + seed % 2, **tiers)
+    conversations = driver.scheduler._cache._conversations
+    agents, fallbacks = [[random_prompt(100, seed)] for seed in range(3)], set()
+    for number in range(140):
+        prompts = rng.choice(agents)
+        added = random_prompt(rng.randint(70, 130), 100 + number)
+        if len(prompts[-1]) > 900:
+            prompts[:] = [added]
+        elif len(prompts) > 2 and rng.random() < 0.4:
+            prompts[:] = [rng.choice([prompts[0], prompts[-2]]) + added]
+        else:
+            prompts.append(prompts[-1] + added)
+        request = driver.submit(prompts[-1], max_new_tokens=rng.choice([1, 5, 30]))
+        for _ in range(rng.choice([0, 3, 20])):
+            driver.move()
+        if rng.random() < 0.1:
+            driver.abort(request)
+        fallbacks |= {len(set(turn.fallbacks)) for turn in conversations._turns.values()}
+        assert len(conversations._earlier) <= 2 * len(conversations._turns)
+    driver.check()
+    assert fallbacks == {0, 1, 2}
