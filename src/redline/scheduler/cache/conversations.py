@@ -62,7 +62,8 @@ class Conversations:
         old = key_at(keys, known) if known else b""
         before, replaced = self.forget(old), list[bytes]()
         if before and turn.snapshots:
-            earlier = before.earlier if old == new else (old, (old, *before.earlier)[-1])
+            first = before.earlier[1] if before.earlier else old
+            earlier = before.earlier if old == new else (old, first)
             edits = zip(earlier, self._edited_at, strict=False)
             fallbacks = tuple(key for key, at in edits if turn.at - at < _EDIT_ADMISSIONS)
             turn = turn._replace(earlier=earlier, fallbacks=fallbacks)
