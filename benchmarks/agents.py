@@ -139,10 +139,11 @@ class Sizes:
         half = (self.scale * SHARED + count * (self.own(turns) + self.state)) / 2
         return _in_pages(half)
 
-    def fit(self, workloads: list[str]) -> int:
+    @property
+    def fit(self) -> int:
         """What SGLang needs to run all at once, which is more than Redline does, and a tenth."""
         count, turns = _FIT
-        slots = max((_SGLANG_SLOTS + 1) * count, _SGLANG_SLOTS * _least_running(workloads))
+        slots = _SGLANG_SLOTS * _MOST_DECODING
         return _in_pages(1.1 * (self.scale * SHARED + count * self.own(turns) + slots * self.state))
 
     def tokens_in(self, gigabytes: float) -> int:
@@ -154,7 +155,8 @@ class Sizes:
 
 
 def _least_running(workloads: list[str]) -> int:
-    return _MOST_DECODING if "several" in workloads else _FIT[0] if "fit" in workloads else 1
+    """Fit needs more slots than its 16 requests take, or SGLang evicts idle conversations."""
+    return _MOST_DECODING if {"fit", "several"} & {*workloads} else 1
 
 
 def _in_pages(tokens: float) -> int:
@@ -165,7 +167,7 @@ def plan_starts(options: argparse.Namespace, sizes: Sizes) -> list[Start]:
     chosen = [name for name in WORKLOADS if name in (options.workloads or WORKLOADS)]
     if options.device_gb:
         return [Start(chosen, sizes.tokens_in(options.device_gb))]
-    large, fit = [name for name in chosen if name not in _SMALL_CACHE], sizes.fit(chosen)
+    large, fit = [name for name in chosen if name not in _SMALL_CACHE], sizes.fit
     if options.one_start:
         return [Start(chosen, fit if {"fit", "several"} & {*chosen} else sizes.overflow)]
     small = [name for name in chosen if name not in large]

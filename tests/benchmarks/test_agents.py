@@ -48,7 +48,7 @@ def test_both_servers_get_the_same_bytes(planned, workload, layers):
     pools += value(theirs, "--max-mamba-cache-size") * STATE_BYTES
     assert pools == pytest.approx(value(ours, "--max-total-tokens") * TOKEN_BYTES, rel=0.03)
     assert value(ours, "--hicache-size") == value(theirs, "--hicache-size") == 64 * layers / 48
-    running = {"fit": 16, "overflow": 7, "several": 32}[workload]
+    running = {"fit": 32, "overflow": 7, "several": 32}[workload]
     assert value(theirs, "--max-running-requests") >= running
     assert "--enable-linear-replayssm" not in theirs.flags
     assert parse_settings(ours.flags, "serve")["context_length"] == 131072
@@ -59,6 +59,15 @@ def test_sglang_has_state_slots_for_each_agent_whose_context_fits_on_the_device(
     server = agents.sglang_server(options, sizes, start)
     contexts = value(server, "--max-total-tokens") / 65_000
     assert contexts > 20 and value(server, "--max-mamba-cache-size") > 4.5 * contexts
+
+
+@pytest.mark.parametrize("words", ["fit", "fit several", "fit overflow --one-start"])
+def test_sglang_keeps_every_conversation_in_fit(planned, words):
+    """On a GPU it lost three of the 16 with 95 state slots, and none with 160."""
+    options, sizes, [start] = planned(*words.split())
+    server = agents.sglang_server(options, sizes, start)
+    assert value(server, "--max-mamba-cache-size") >= 160
+    assert value(server, "--max-total-tokens") > 12_000 + 16 * (28_000 + 5 * (1500 + 230))
 
 
 @pytest.mark.parametrize(("words", "layers"), [("overflow", 12), ("overflow --mtp", 12.5)])
