@@ -14,6 +14,21 @@
 The model is Qwen3.5-122B-A10B with random weights. Workloads that need the same cache share one
 start of each server: overflow, behind and host; and the others. Each result is printed as soon as
 it is known, and the servers' logs go to standard error.
+
+In fit and overflow, a conversation shares 12,000 tokens and has 28,000 of its own. A turn waits up
+to 1 s, adds the last reply and 200, 600, 1,500 or 3,700 tokens, and asks for 60, 120, 240 or 500.
+The fleet's waits end at 30 s. A few long prompts can double a minute's work, so its --seed should
+be one whose first turns have the means of all turns. All contexts are read before the clock starts.
+
+In behind, the stream is running when the long prompt arrives. In host, the turn adds 200 tokens;
+Redline waits for all its pages, while SGLang copies them layer by layer during the step. Single and
+several decode 512 tokens on cached contexts, and the rate is taken while all requests run.
+
+Both peers get Humming's experts, FlashAttention-3, and decode and prefill graphs. SGLang gets
+HiCache, and its device bytes are divided between KV cache and state slots. vLLM's host cache rules
+out ReplaySSM, and its MTP head has Triton's default tiles. Each run prints a peer's flags, and what
+it lacked. With --mtp, Redline gets the temperature at which the sampling noise, which its drafts
+share, gives the forced acceptance.
 """
 
 import argparse

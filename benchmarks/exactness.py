@@ -4,7 +4,7 @@
 
 The "free order" variant lets a block's warps split each sum between them. Tiles are tuned anew for
 it and for the exact variant. The "OEA" variants use Opportunistic Expert Activation. The variants
-are timed alternately.
+are timed alternately. Neither splits a sum across blocks, so the full cost could be higher.
 """
 
 import argparse

@@ -5,6 +5,7 @@
 
 `sums` times the one-launch sum with its norm, with a stream for each rank. `overlap` runs one
 rank's share of a prompt, whole and as two halves, with copies through the host for the link.
+Those copies take no SM, while NCCL's kernels would.
 """
 
 import argparse

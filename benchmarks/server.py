@@ -10,6 +10,10 @@ the command twice for that figure.
 
 Each peer that is installed runs in several configurations, and the best in each column counts.
 `--peers`, `--sglang-experts`, `--sglang-plain` and `--vllm-plain` narrow that.
+
+The floor has every step write the recurrent state, which Redline does only in every third.
+Qwen3.8-Flash-Next's random n-gram table repeats about a million rows on both sides, so it is far
+smaller than the published one.
 """
 
 import argparse
